@@ -186,7 +186,7 @@ def test_mistakes_are_explained():
 
 def test_xla_is_recognised():
     """This guards `tf.__internal__.get_enclosing_xla_context`, on which only speed depends."""
-    from gradclip._arrays.tensorflow import namespace
+    from gradclip._traced.tensorflow_ops import namespace
 
     modes = [tf.function(lambda: namespace(32).fuses, jit_compile=x)() for x in (False, True)]
     assert modes == [False, True]

@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import optax
 
-from gradclip._arrays.jax import is_traced, namespace
-from gradclip._core.functional import Functional, global_clip
-from gradclip._core.measuring import global_norm
-from gradclip._core.tensors import bits_for
 from gradclip._rules import checks
+from gradclip._traced.backend import TracedBackend, global_clip
+from gradclip._traced.jax_ops import is_traced, namespace
+from gradclip._traced.norms import global_norm
+from gradclip._traced.ops import bits_for
 from gradclip.jax._trees import as_gradient
 
 
@@ -52,7 +52,7 @@ def _namespace(grads: list[Any]) -> Any:
 @jax.jit
 def _clip(grads: list[Any], limit: Any) -> list[Any]:
     xp = _namespace(grads)
-    backend = Functional(xp, grads)
+    backend = TracedBackend(xp, grads)
     if not backend.now:
         return grads
     total, unit = global_norm(xp, list(backend.now.values()))

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gradclip._arrays.jax import is_traced, namespace
-from gradclip._core import stored
 from gradclip._core.plan import Plan
 from gradclip._core.report import Context, Report
 from gradclip._core.state import State
-from gradclip._core.tensors import Tensors, bits_for
 from gradclip._rules.base import PER_TENSOR, History, Rule
 from gradclip._rules.selection import numbered
+from gradclip._traced import report as stored
+from gradclip._traced.jax_ops import is_traced, namespace
+from gradclip._traced.ops import Ops, bits_for
 
 VERSION = 1
 
@@ -44,13 +44,13 @@ def about(context: Context) -> Any:
     return type("About", (namedtuple("About", ()),), members)()
 
 
-def start(xp: Tensors, plan: Plan) -> ClipState:
+def start(xp: Ops, plan: Plan) -> ClipState:
     counters, figures, table = stored.blank(len(plan.context.names))
     first = stored.Packed(xp.integer(counters), xp.array(figures), xp.array(table))
     return ClipState(xp.integer(VERSION), *first, _keyed(plan, plan.start(xp)), about(plan.context))
 
 
-def unpacked(xp: Tensors, plan: Plan, state: ClipState) -> State:
+def unpacked(xp: Ops, plan: Plan, state: ClipState) -> State:
     """The core's state. Rules come from code, so a history that fits none is dropped."""
     history: list[History] = [{} for _ in plan.rules]
     unused, afresh = dict(state.history), []

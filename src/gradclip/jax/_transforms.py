@@ -8,16 +8,16 @@ import numpy as np
 import optax
 from jax import numpy as jnp
 
-from gradclip._arrays.jax import is_traced, namespace
-from gradclip._core import stored
-from gradclip._core.functional import Functional, limits_at
 from gradclip._core.options import MAX_SKIPS, Guard, LogPath, NonFinite, traced_guard
 from gradclip._core.plan import Plan, check_selections, needs_weights
 from gradclip._core.state import State
-from gradclip._core.tensors import Tensors, bits_for
-from gradclip._core.variables import checked_epoch
 from gradclip._rules.selection import Entry
 from gradclip._rules.text import Rules, as_rules
+from gradclip._traced import report as stored
+from gradclip._traced.backend import TracedBackend, limits_at
+from gradclip._traced.jax_ops import is_traced, namespace
+from gradclip._traced.ops import Ops, bits_for
+from gradclip._traced.state import checked_epoch
 from gradclip.jax import _state
 from gradclip.jax._state import ClippedState, ClipState
 from gradclip.jax._trees import Named, as_gradient, is_inexact
@@ -136,9 +136,9 @@ class _Clip:
 
 
 def _run(
-    xp: Tensors, plan: Plan, grads: list[Any], weights: list[Any], state: State, limits: list[Any]
+    xp: Ops, plan: Plan, grads: list[Any], weights: list[Any], state: State, limits: list[Any]
 ) -> tuple[list[Any], State, stored.Packed, Any]:
-    backend = Functional(xp, grads, weights)
+    backend = TracedBackend(xp, grads, weights)
     result = plan.run(xp, backend, state, limits)
     packed = stored.packed(xp, result, [grad is not None for grad in grads])
     skipped = result.outcome.skipped

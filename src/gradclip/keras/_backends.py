@@ -7,13 +7,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from gradclip._core.tensors import Tensors
+from gradclip._traced.ops import Ops
 
 Step = Callable[[list[Any]], None]
 
 
 class _Eager:
-    def namespace(self, bits: int) -> Tensors:
+    def namespace(self, bits: int) -> Ops:
         raise NotImplementedError
 
     def plain(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,8 +45,8 @@ class _Eager:
 
 
 class _Torch(_Eager):
-    def namespace(self, bits: int) -> Tensors:
-        from gradclip._arrays.torch import namespace
+    def namespace(self, bits: int) -> Ops:
+        from gradclip._traced.torch_ops import namespace
 
         return namespace(bits, keras.ops.zeros(()).device)
 
@@ -62,13 +62,13 @@ class _Torch(_Eager):
 
 
 class _Jax(_Eager):
-    def namespace(self, bits: int) -> Tensors:
-        from gradclip._arrays.jax import namespace
+    def namespace(self, bits: int) -> Ops:
+        from gradclip._traced.jax_ops import namespace
 
         return namespace(bits)
 
     def is_traced(self, value: Any) -> bool:
-        from gradclip._arrays.jax import is_traced
+        from gradclip._traced.jax_ops import is_traced
 
         return is_traced(value)
 
@@ -91,11 +91,11 @@ class _TensorFlow(_Eager):
     def __init__(self) -> None:
         import tensorflow as tf
 
-        from gradclip._arrays import tensorflow as arrays
+        from gradclip._traced import tensorflow_ops as arrays
 
         self.tf, self.arrays = tf, arrays
 
-    def namespace(self, bits: int) -> Tensors:
+    def namespace(self, bits: int) -> Ops:
         return self.arrays.namespace(bits)
 
     def plain(self, function: Callable[..., Any]) -> Callable[..., Any]:

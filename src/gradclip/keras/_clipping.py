@@ -7,18 +7,18 @@ from typing import Any
 import keras
 import numpy as np
 
-from gradclip._arrays.layers import LAST, name_of, output_units
 from gradclip._core import state as states
-from gradclip._core import stored
-from gradclip._core.functional import Functional, limits_at
 from gradclip._core.options import Guard
 from gradclip._core.plan import needs_weights
 from gradclip._core.report import Report
-from gradclip._core.tensors import bits_for
-from gradclip._core.variables import Store
 from gradclip._rules.base import Rule
 from gradclip._rules.selection import Entry, distinct
 from gradclip._rules.text import to_text
+from gradclip._traced import report as stored
+from gradclip._traced.backend import TracedBackend, limits_at
+from gradclip._traced.keras_layers import LAST, name_of, output_units
+from gradclip._traced.ops import bits_for
+from gradclip._traced.state import Store
 from gradclip.keras._backends import backend
 
 VERSION = 1
@@ -66,7 +66,7 @@ class Clipping:
         given = {index: grad for index, grad in enumerate(grads) if grad is not None}
 
         def run() -> Any:
-            arrays = Functional(xp, grads, weights)
+            arrays = TracedBackend(xp, grads, weights)
             result = plan.run(xp, arrays, state, limits, None if scale is None else xp.array(scale))
             clipped = arrays.finish(result.scale)
             packed = stored.packed(xp, result, [grad is not None for grad in grads])

@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from gradclip._arrays.layers import name_of
 from gradclip._core.inspection import Inspection, Item
 from gradclip._rules.selection import numbered
+from gradclip._traced.keras_layers import name_of
 from gradclip.keras._backends import backend
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from gradclip._arrays.layers import name_of
+from gradclip._traced.keras_layers import name_of
 from gradclip.keras._backends import backend
 from gradclip.keras._clipping import Clipping
 

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradclip._arrays.tensorflow import namespace, share_of_replica, summed_over_replicas
-from gradclip._core import stored
-from gradclip._core.functional import Functional, limits_at
 from gradclip._core.options import MAX_SKIPS, LogPath, NonFinite, traced_guard
 from gradclip._core.plan import needs_weights
 from gradclip._core.report import Report
-from gradclip._core.tensors import bits_for
-from gradclip._core.variables import Store
 from gradclip._rules.text import Rules, as_rules
+from gradclip._traced import report as stored
+from gradclip._traced.backend import TracedBackend, limits_at
+from gradclip._traced.ops import bits_for
+from gradclip._traced.state import Store
+from gradclip._traced.tensorflow_ops import namespace, share_of_replica, summed_over_replicas
 from gradclip.tensorflow._gather import Gathered, is_frozen
 
 _HOW_TO_LOG = "In the training loop, pass clipper.report to gradclip.RunLog(path).write."
@@ -69,7 +69,7 @@ class Clipper(tf.train.experimental.PythonState):
         xp = namespace(bits_for({grad.dtype for grad in listed if grad is not None}))
         state, epoch = self._store.read(xp)
         limits = limits_at(xp, plan, state, epoch)
-        backend = Functional(xp, listed, [weights.get(name) for name in names])
+        backend = TracedBackend(xp, listed, [weights.get(name) for name in names])
         result = plan.run(xp, backend, state, limits)
         clipped = share_of_replica(backend.finish(result.scale, result.outcome.skipped))
         present = tuple(grad is not None for grad in listed)

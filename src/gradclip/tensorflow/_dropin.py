@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradclip._arrays.tensorflow import as_gradient, namespace
-from gradclip._core.functional import Functional, global_clip
-from gradclip._core.measuring import global_norm
-from gradclip._core.tensors import Tensors, bits_for
 from gradclip._rules import checks
+from gradclip._traced.backend import TracedBackend, global_clip
+from gradclip._traced.norms import global_norm
+from gradclip._traced.ops import Ops, bits_for
+from gradclip._traced.tensorflow_ops import as_gradient, namespace
 
 
 @tf.autograph.experimental.do_not_convert
@@ -44,19 +44,19 @@ def clip_by_global_norm(
         scale = global_clip(xp, xp.where(xp.isfinite(total), total, math.nan), unit, limit)
         # Scaling is linear, so a sparse gradient keeps its rows, repeats and all.
         stored = [(None, None) if grad is None else xp.stored(grad) for grad in grads]
-        clipped = Functional(xp, [values for values, _ in stored]).finish(scale)
+        clipped = TracedBackend(xp, [values for values, _ in stored]).finish(scale)
     return [
         values if rows is None else xp.sparse(values, rows, grad)
         for values, (_, rows), grad in zip(clipped, stored, grads, strict=True)
     ], use_norm
 
 
-def _norm(xp: Tensors, grads: list[Any]) -> tuple[Any, Any]:
-    tensors = list(Functional(xp, grads).now.values())
+def _norm(xp: Ops, grads: list[Any]) -> tuple[Any, Any]:
+    tensors = list(TracedBackend(xp, grads).now.values())
     return global_norm(xp, tensors) if tensors else (xp.number(0.0), xp.number(1.0))
 
 
-def _limit(xp: Tensors, limit: Any) -> Any:
+def _limit(xp: Ops, limit: Any) -> Any:
     if isinstance(limit, np.ndarray):
         limit = limit.squeeze()
     if not (tf.is_tensor(limit) or hasattr(limit, "assign")):

@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradclip._arrays.layers import LAST, name_of, output_units
-from gradclip._arrays.tensorflow import as_gradient, elements
 from gradclip._core.inspection import Inspection, Item
 from gradclip._rules.selection import Entry, distinct
+from gradclip._traced.keras_layers import LAST, name_of, output_units
+from gradclip._traced.tensorflow_ops import as_gradient, elements
 
 
 class Gathered:

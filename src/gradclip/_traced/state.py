@@ -8,15 +8,15 @@ from typing import Any, Protocol
 import numpy as np
 
 from gradclip._core import state as states
-from gradclip._core import stored
 from gradclip._core.options import Guard
 from gradclip._core.plan import Plan, check_selections
 from gradclip._core.state import State
-from gradclip._core.tensors import Tensors
 from gradclip._rules import checks
 from gradclip._rules.base import PER_TENSOR, Rule
 from gradclip._rules.namespace import HOST, Array
 from gradclip._rules.selection import Entry
+from gradclip._traced import report as stored
+from gradclip._traced.ops import Ops
 
 
 class Variables(Protocol):
@@ -78,26 +78,26 @@ class Store:
         self.entries, self.plan = known, plan
         return plan
 
-    def read(self, xp: Tensors) -> tuple[State, Array]:
+    def read(self, xp: Ops) -> tuple[State, Array]:
         """The state and the epoch, within a step."""
         step, skips, nonfinite = xp.unstack(xp.integer(self._raw("counters")))
         history = self._history(lambda key: self._floats(xp, key))
         epoch = None if self.epoch is None else self._floats(xp, "epoch")
         return State(step, skips, nonfinite, history), epoch
 
-    def last(self, xp: Tensors) -> stored.Packed:
+    def last(self, xp: Ops) -> stored.Packed:
         """The last step's figures, within a step."""
         counters = xp.integer(self._raw("counters"))
         return stored.Packed(counters, self._floats(xp, "figures"), self._floats(xp, "table"))
 
-    def write(self, xp: Tensors, state: State, packed: stored.Packed) -> list[Any]:
+    def write(self, xp: Ops, state: State, packed: stored.Packed) -> list[Any]:
         """Assign within a step, and return what the assignments return."""
         return [
             variable.assign(xp.cast(value, self.variables.value(variable).dtype))
             for variable, value in self._pairs(_named(state, packed))
         ]
 
-    def report(self, xp: Tensors, kind: type[stored.Snapshot]) -> stored.Snapshot | None:
+    def report(self, xp: Ops, kind: type[stored.Snapshot]) -> stored.Snapshot | None:
         if not self.held:
             return None
         last = self.last_on_host()
@@ -167,7 +167,7 @@ class Store:
     def _raw(self, key: str) -> Array:
         return self.variables.value(self.held[key][0])
 
-    def _floats(self, xp: Tensors, key: str) -> Array:
+    def _floats(self, xp: Ops, key: str) -> Array:
         blocks = [xp.array(self.variables.value(variable)) for variable in self.held[key]]
         return blocks[0] if len(blocks) == 1 else xp.concatenate(blocks)
 

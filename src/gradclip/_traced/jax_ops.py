@@ -9,11 +9,11 @@ import numpy as np
 from jax import lax
 from jax import numpy as jnp
 
-from gradclip._core.tensors import Parts, T, Tensors
 from gradclip._rules.namespace import Array
+from gradclip._traced.ops import Ops, Parts, T
 
 
-class _Jax(Tensors):
+class _Jax(Ops):
     def to_host(self, x: Array) -> "np.ndarray | None":
         return None if is_traced(x) else np.asarray(x)
 
@@ -55,7 +55,7 @@ class _Jax(Tensors):
 
 
 @cache
-def namespace(bits: int) -> Tensors:
+def namespace(bits: int) -> Ops:
     return _Jax(jnp, np.dtype(f"float{bits}"), bits)
 
 

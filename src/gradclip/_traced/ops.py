@@ -11,7 +11,7 @@ Parts: TypeAlias = tuple[Array, ...]
 T = TypeVar("T")
 
 
-class Tensors(Namespace):
+class Ops(Namespace):
     """A `Namespace` that also handles whole gradients. The defaults are NumPy's spellings."""
 
     fuses = True

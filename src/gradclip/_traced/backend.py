@@ -8,20 +8,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from gradclip._core import measuring
 from gradclip._core.backend import Units
 from gradclip._core.plan import Plan
 from gradclip._core.state import State
-from gradclip._core.tensors import Parts, Tensors
 from gradclip._rules.namespace import Array
 from gradclip._rules.norms import Scale, shrink
+from gradclip._traced import norms
+from gradclip._traced.ops import Ops, Parts
 
 
-class Functional:
+class TracedBackend:
     """Implements `Backend`, with `Units` that count axes. `weights` are needed only by AGC."""
 
     def __init__(
-        self, xp: Tensors, grads: Sequence[Array | None], weights: Sequence[Array | None] = ()
+        self, xp: Ops, grads: Sequence[Array | None], weights: Sequence[Array | None] = ()
     ) -> None:
         self.xp, self.grads, self.weights = xp, grads, weights
         self.dtypes: dict[int, Any] = {}
@@ -39,9 +39,9 @@ class Functional:
                 parts, self.rows[index] = xp.merged([xp.cast(x, xp.dtype) for x in parts], rows)
             self.now[index] = parts
 
-    def measure(self, orders: Sequence[float]) -> list[measuring.Measured]:
+    def measure(self, orders: Sequence[float]) -> list[norms.Measured]:
         tensors = [self.now.get(index) for index in range(len(self.grads))]
-        return [measuring.tensor_norms(self.xp, tensors, p) for p in orders]
+        return [norms.tensor_norms(self.xp, tensors, p) for p in orders]
 
     def scale(self, first: Array, second: Array) -> None:
         if self.now:
@@ -75,14 +75,14 @@ class Functional:
         lengths = [layout.count for layout in found.values()]
         of_grads = [partial(u.squares, self.now[i], self.rows.get(i)) for i, u in found.items()]
         of_weights = [partial(u.squares, xp.parts(self.weights[i]), None) for i, u in found.items()]
-        grads, _, unit = measuring.block_norms(xp, of_grads, lengths)
-        weights, _, weight_unit = measuring.block_norms(xp, of_weights, lengths)
+        grads, _, unit = norms.block_norms(xp, of_grads, lengths)
+        weights, _, weight_unit = norms.block_norms(xp, of_weights, lengths)
         return grads, weights * weight_unit, unit
 
     def scale_units(self, units: Sequence[Units | None], first: Array, second: Array) -> None:
         found = self._units(units)
         lengths = [layout.count for layout in found.values()]
-        stages = zip(measuring.split(first, lengths), measuring.split(second, lengths), strict=True)
+        stages = zip(norms.split(first, lengths), norms.split(second, lengths), strict=True)
         for (index, layout), stage in zip(found.items(), stages, strict=True):
             one, two = (layout.spread(factors, self.rows.get(index)) for factors in stage)
             self._write(index, partial(self._times, first=one, second=two))
@@ -161,7 +161,7 @@ class Functional:
 class _Units:
     """Converts between a tensor and a vector with an entry for each of its units."""
 
-    def __init__(self, xp: Tensors, shape: tuple[int, ...], units: Units) -> None:
+    def __init__(self, xp: Ops, shape: tuple[int, ...], units: Units) -> None:
         axis, span = units
         kept = () if axis is None else range(axis, axis + span)
         self.xp, self.by_row = xp, axis == 0
@@ -176,13 +176,13 @@ class _Units:
     def squares(self, parts: Parts, rows: Array, rescalers: Array) -> Array:
         xp = self.xp
         rescalers = None if rescalers is None else self.spread(rescalers, rows)
-        sums = measuring.squares_along(xp, parts, rescalers, self.summed)
+        sums = norms.squares_along(xp, parts, rescalers, self.summed)
         if self.by_row and rows is not None:
             sums = xp.scatter(sums, rows, self.shape[0])
         return xp.reshape(sums, (self.count,))
 
 
-def limits_at(xp: Tensors, plan: Plan, state: State, epoch: Array) -> list[Array]:
+def limits_at(xp: Ops, plan: Plan, state: State, epoch: Array) -> list[Array]:
     """`Plan.limits`, with each checked to be a scalar."""
     limits = plan.limits(xp, xp.clock(state.step) if plan._computed else state.step, epoch)
     for rule, limit in zip(plan.rules, limits, strict=True):
@@ -194,7 +194,7 @@ def limits_at(xp: Tensors, plan: Plan, state: State, epoch: Array) -> list[Array
     return limits
 
 
-def global_clip(xp: Tensors, total: Array, unit: Array, limit: Array) -> Scale:
+def global_clip(xp: Ops, total: Array, unit: Array, limit: Array) -> Scale:
     """The scale of a drop-in. A NaN norm gives NaN, and so does a traced limit that is negative."""
     sound = (limit >= 0) & (total >= 0) & (xp.isfinite(total) | xp.isfinite(limit))
     return shrink(xp, limit, total, unit).where(xp, sound, Scale(math.nan, math.nan))

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradclip._core.tensors import Parts, T, Tensors
 from gradclip._rules.namespace import Array
+from gradclip._traced.ops import Ops, Parts, T
 
 
-class _TensorFlow(Tensors):
+class _TensorFlow(Ops):
     in_place = False
 
     def __init__(self, bits: int, fuses: bool) -> None:
@@ -135,7 +135,7 @@ class _TensorFlow(Tensors):
 _namespace = cache(_TensorFlow)
 
 
-def namespace(bits: int) -> Tensors:
+def namespace(bits: int) -> Ops:
     """The namespace for the code that is running or being traced now."""
     compiled = not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context()
     return _namespace(bits, bool(compiled))

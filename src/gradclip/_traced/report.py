@@ -7,8 +7,8 @@ import numpy as np
 
 from gradclip._core.plan import Result
 from gradclip._core.report import Context, Outcome, Report
-from gradclip._core.tensors import Tensors
 from gradclip._rules.namespace import HOST, Array, Namespace
+from gradclip._traced.ops import Ops
 
 
 class Packed(NamedTuple):
@@ -27,7 +27,7 @@ def blank(count: int) -> Packed:
     return Packed(np.zeros(3, dtype=int), np.zeros(6), np.zeros((4, count)))
 
 
-def packed(xp: Tensors, result: Result, present: Sequence[bool]) -> Packed:
+def packed(xp: Ops, result: Result, present: Sequence[bool]) -> Packed:
     state, seen = result.state, result.outcome
     figures = (seen.norm, seen.norm_after, seen.clipped, seen.skipped, seen.unit, len(present) + 1)
     factors = xp.array([0.0] * len(present)) + seen.factors

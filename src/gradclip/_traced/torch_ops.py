@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradclip._core.tensors import Parts, Tensors
 from gradclip._rules.namespace import Array
+from gradclip._traced.ops import Ops, Parts
 
 
-class _Torch(Tensors):
+class _Torch(Ops):
     fuses = False
 
     def __init__(self, bits: int, device: torch.device) -> None:

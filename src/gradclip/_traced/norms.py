@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from gradclip._core.tensors import Parts, Tensors
 from gradclip._rules.namespace import Array
+from gradclip._traced.ops import Ops, Parts
 
 Measured: TypeAlias = tuple[Array, Array, Array]
 """(each, total, unit), as `Backend.measure` returns them."""
@@ -23,7 +23,7 @@ _STACKED = (4096, 256)  # (largest size, most in a batch); stacking copies, whic
 _FOLDED = (65536, 32)
 
 
-def global_norm(xp: Tensors, tensors: Sequence[Parts]) -> tuple[Array, Array]:
+def global_norm(xp: Ops, tensors: Sequence[Parts]) -> tuple[Array, Array]:
     """(total, unit): the 2-norm of all together, which is cheaper than that of each."""
     batches = [[x for i in batch for x in tensors[i]] for batch in _batches(xp, tensors, *_FOLDED)]
 
@@ -37,7 +37,7 @@ def global_norm(xp: Tensors, tensors: Sequence[Parts]) -> tuple[Array, Array]:
     return _rooted(xp, first, squares)[1:]
 
 
-def tensor_norms(xp: Tensors, tensors: Sequence[Parts | None], p: float) -> Measured:
+def tensor_norms(xp: Ops, tensors: Sequence[Parts | None], p: float) -> Measured:
     """The p-norm of each tensor, with 0 for `None`."""
     present = [i for i, tensor in enumerate(tensors) if tensor is not None]
     found = [tensor for tensor in tensors if tensor is not None]
@@ -57,7 +57,7 @@ def tensor_norms(xp: Tensors, tensors: Sequence[Parts | None], p: float) -> Meas
 
 
 def block_norms(
-    xp: Tensors, blocks: Sequence[Callable[[Array], Array]], lengths: Sequence[int]
+    xp: Ops, blocks: Sequence[Callable[[Array], Array]], lengths: Sequence[int]
 ) -> Measured:
     """The roots of vectors of sums of squares, end to end.
 
@@ -84,12 +84,12 @@ def split(vector: Array, lengths: Sequence[int]) -> list[Array]:
     return pieces
 
 
-def squares_along(xp: Tensors, parts: Parts, rescalers: Array, axes: tuple[int, ...]) -> Array:
+def squares_along(xp: Ops, parts: Parts, rescalers: Array, axes: tuple[int, ...]) -> Array:
     """The sums of squares over `axes`. `rescalers` is `None`, or broadcasts against the tensor."""
     return xp.sum(_squared(xp, parts, rescalers), axis=axes)
 
 
-def _rooted(xp: Tensors, squares: Array, again: Callable[[Array], Array]) -> Measured:
+def _rooted(xp: Ops, squares: Array, again: Callable[[Array], Array]) -> Measured:
     rescalers = xp.rescaler(xp.raw_sqrt(xp.constant(squares)))
     return xp.cond(
         _rescales(xp, rescalers),
@@ -98,7 +98,7 @@ def _rooted(xp: Tensors, squares: Array, again: Callable[[Array], Array]) -> Mea
     )
 
 
-def _fitted(xp: Tensors, norms: Array, rescalers: Array, p: float) -> Measured:
+def _fitted(xp: Ops, norms: Array, rescalers: Array, p: float) -> Measured:
     """Undo the rescaling, as far as the range allows."""
     fits = xp.isfinite(xp.norm(xp.constant(norms / rescalers), p))
     unit = xp.where(fits, xp.number(1.0), xp.number(xp._edge))
@@ -106,7 +106,7 @@ def _fitted(xp: Tensors, norms: Array, rescalers: Array, p: float) -> Measured:
     return each, xp.norm(each, p), unit
 
 
-def _two_norms(xp: Tensors, batches: Sequence[Sequence[Parts]]) -> Measured:
+def _two_norms(xp: Ops, batches: Sequence[Sequence[Parts]]) -> Measured:
     def block(batch: Sequence[Parts], rescalers: Array) -> Array:
         if len(batch) == 1:
             rescaler = None if rescalers is None else xp.reshape(rescalers, ())
@@ -121,7 +121,7 @@ def _two_norms(xp: Tensors, batches: Sequence[Sequence[Parts]]) -> Measured:
     return block_norms(xp, [partial(block, batch) for batch in batches], list(map(len, batches)))
 
 
-def _p_norms(xp: Tensors, tensors: Sequence[Parts], p: float) -> Measured:
+def _p_norms(xp: Ops, tensors: Sequence[Parts], p: float) -> Measured:
     def norms(rescaler: Array) -> Array:
         wide = [[_wide(xp, x, rescaler) for x in parts] for parts in tensors]
         return xp.stack([xp.norm(abs(x[0]) if len(x) == 1 else xp.hypot(*x), p) for x in wide])
@@ -136,7 +136,7 @@ def _p_norms(xp: Tensors, tensors: Sequence[Parts], p: float) -> Measured:
     return xp.cond(total > xp.huge, again, lambda: (each, total, xp.number(1.0)))
 
 
-def _batches(xp: Tensors, tensors: Sequence[Parts], largest: int, most: int) -> list[list[int]]:
+def _batches(xp: Ops, tensors: Sequence[Parts], largest: int, most: int) -> list[list[int]]:
     alone: list[list[int]] = []
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for index, parts in enumerate(tensors):
@@ -150,7 +150,7 @@ def _batches(xp: Tensors, tensors: Sequence[Parts], largest: int, most: int) -> 
     return alone + [g[i : i + most] for g in alike.values() for i in range(0, len(g), most)]
 
 
-def _folded(xp: Tensors, arrays: Sequence[Array], rescaler: Array) -> Array:
+def _folded(xp: Ops, arrays: Sequence[Array], rescaler: Array) -> Array:
     """One sum of squares over arrays of the same shape."""
     squares = _squared(xp, arrays, rescaler)
     # The select changes no value. It makes XLA's CPU compiler emit one loop for the additions, in
@@ -158,17 +158,17 @@ def _folded(xp: Tensors, arrays: Sequence[Array], rescaler: Array) -> Array:
     return xp.sum(xp.where(squares < 0, 0.0, squares))
 
 
-def _squared(xp: Tensors, arrays: Sequence[Array], rescaler: Array) -> Array:
+def _squared(xp: Ops, arrays: Sequence[Array], rescaler: Array) -> Array:
     wide = [_wide(xp, x, rescaler) for x in arrays]
     return xp.add_all([xp.multiply(x, x) for x in wide])
 
 
-def _wide(xp: Tensors, x: Array, rescaler: Array) -> Array:
+def _wide(xp: Ops, x: Array, rescaler: Array) -> Array:
     x = xp.cast(x, xp.dtype)
     return x if rescaler is None else xp.multiply(x, rescaler)
 
 
-def _rescales(xp: Tensors, rescalers: Array) -> Array:
+def _rescales(xp: Ops, rescalers: Array) -> Array:
     return xp.any((rescalers < 1) | (rescalers > 1))  # `!=` is by identity in TensorFlow 1 graphs
 
 

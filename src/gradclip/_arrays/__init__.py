@@ -1,1 +1,0 @@
-"""Each traced framework's array operations. Keras uses those of its backend."""
