@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gradclip._monitor.run import SPIKE, Run
+from gradclip._core.spikes import SPIKE
+from gradclip._monitor.run import Run
 from gradclip._monitor.summary import percentiles
 from gradclip._monitor.wording import count, number, percent, quoted
 

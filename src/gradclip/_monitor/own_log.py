@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gradclip._core.log import VERSION
-from gradclip._monitor.run import MAX_STEP, Detail, Run, Tensors, latest, repeats_note
+from gradclip._monitor.run import MAX_STEP, Detail, Run, Series, Tensors, latest, repeats_note
 from gradclip._monitor.source import Source
 from gradclip._monitor.wording import quoted
 
@@ -22,6 +22,7 @@ KEY = "gradclip_log"
 _NORMS = ',"norms":['
 _CLIPPED, _SKIPPED, _NONFINITE, _COMPLETE = 1, 2, 4, 8
 _WORDS = {"NaN": math.nan, "Infinity": math.inf}
+_SERIES = ("loss", "lr", "update_ratio", "update_clipped")
 
 
 def read(source: Source) -> Run:
@@ -73,6 +74,8 @@ class _Log:
         self.headers: list[tuple[str, tuple[str, ...]]] = []
         self.distinct: dict[Any, Any] = {}  # idle experts can bring the same header back often
         self.ids: dict[str, int] = {}
+        self.series = {name: (array("q"), array("d")) for name in _SERIES}  # rows and values
+        self.explanations: dict[int, dict[str, Any]] = {}  # by row
 
     def add_header(self, record: dict[str, Any], number: int) -> None:
         if record[KEY] != VERSION:
@@ -105,12 +108,29 @@ class _Log:
                 blamed = self._id(name)
             if "norms" in record:
                 flags |= _COMPLETE
+            if "values" in record or "update_ratio" in record or "explanation" in record:
+                self._add_beside(record)
         self.norms.append(norm if type(norm) is float and norm >= 0 else _norm(norm))
         self.after.append(after if type(after) is float and after >= 0 else _norm(after))
         self.steps.append(step)
         self.lines.append(number)
         self.flags.append(flags)
         self.blamed.append(blamed)
+
+    def _add_beside(self, record: dict[str, Any]) -> None:
+        row, named = len(self.steps), record | dict(record.get("values") or ())
+        for name, (rows, values) in self.series.items():
+            if (value := named.get(name)) is not None:
+                values.append(float(value))
+                rows.append(row)
+        if explanation := dict(record.get("explanation") or ()):
+            self.explanations[row] = explanation | {"text": str(explanation["text"])}
+
+    def _series(self, name: str, kept: np.ndarray) -> Series | None:
+        rows, values = map(np.asarray, self.series[name])
+        known = kept[np.isin(kept, rows)]
+        steps = np.asarray(self.steps)[known]
+        return Series(steps, values[np.searchsorted(rows, known)]) if len(known) else None
 
     def _id(self, name: Any) -> int:
         if name not in self.ids:
@@ -140,6 +160,14 @@ class _Log:
             clipped=flags & _CLIPPED > 0,
             skipped=flags & _SKIPPED > 0,
             tensors=tensors,
+            loss=self._series("loss", kept),
+            lr=self._series("lr", kept),
+            update_ratio=self._series("update_ratio", kept),
+            update_clipped=self._series("update_clipped", kept),
+            explanations={
+                self.steps[row]: self.explanations[row]
+                for row in kept[np.isin(kept, list(self.explanations))].tolist()
+            },
             rules=self._rules(steps, lines),
             reached=int(every[-1]),
             notes=self.source.notes + repeats_note(every, kept),

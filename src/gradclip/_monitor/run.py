@@ -3,19 +3,17 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradclip._core.spikes import SPIKE, WINDOW
 from gradclip._monitor.wording import count
 
 MAX_STEP = 2**53
 """The last whole number that a float, and so the page, holds exactly."""
 
-SPIKE = 5.0
-"""A spike is a norm above this many times the usual one."""
-
-_WINDOW, _STRIDE = 51, 10
+_STRIDE = 10
 
 
 class InputError(Exception):
@@ -31,6 +29,13 @@ class Detail(NamedTuple):
     culprits: list[str]
     """Worst first. Empty where the log names none."""
     nonfinite: list[str]
+
+
+class Series(NamedTuple):
+    """A number beside the norm, on steps of its own, in order. A NaN is one that was logged."""
+
+    steps: np.ndarray
+    values: np.ndarray
 
 
 @dataclass
@@ -57,6 +62,15 @@ class Run:
     clipped: np.ndarray | None = None
     skipped: np.ndarray | None = None
     tensors: Tensors | None = None
+    loss: Series | None = None
+    lr: Series | None = None
+    update_ratio: Series | None = None
+    update_clipped: Series | None = None
+    """1 where the limit on the update acted, else 0."""
+    explanations: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """By step, each as the log holds it. Its "text" is a string."""
+    limit: float | None = None
+    """The limit that another tool trained with: `--limit`, or what its log states."""
     rules: list[tuple[int, str]] = field(default_factory=list)
     """Each text of the rules, with the step from which it held."""
     reached: int = MAX_STEP
@@ -82,7 +96,7 @@ class Run:
         rows = np.flatnonzero(self.finite & (self.norms > 0))
         if not len(rows):
             return np.full(len(self.norms), np.nan)
-        width = min(_WINDOW, len(rows))
+        width = min(WINDOW, len(rows))
         stride = 1 if len(rows) <= 20_000 else _STRIDE
         windows = np.lib.stride_tricks.sliding_window_view(self.norms[rows], width)[::stride]
         medians = np.partition(windows, (width - 1) // 2, axis=1)[:, (width - 1) // 2]
@@ -99,6 +113,13 @@ def latest(steps: np.ndarray) -> np.ndarray:
     order = np.argsort(steps, kind="stable")
     ordered = steps[order]
     return order[np.append(ordered[1:] != ordered[:-1], True)]
+
+
+def series(steps: Any, values: Any) -> Series | None:
+    if not len(steps):
+        return None
+    kept = latest(np.asarray(steps))
+    return Series(np.asarray(steps)[kept], np.asarray(values)[kept])
 
 
 def repeats_note(steps: np.ndarray, kept: np.ndarray) -> list[str]:
