@@ -28,6 +28,11 @@ struct Kernels {
     bool (*clamp)(char* data, size_t count, double low, double high);
     bool (*zero_nonfinite)(char* data, size_t count);
 
+    // These keep weights in `before`, and compare them with it. Both sums are of squares.
+    Sum (*sum_and_copy)(const char* data, char* before, size_t count, double prescale);
+    Sum (*sum_differences)(const char* data, char* before, size_t count, double prescale);
+    void (*shorten)(char* data, const char* before, size_t count, double first, double second);
+
     // The rest serve units. They are not for float64, and no factor may underflow in float32.
     // Four rows, `gap` bytes apart: scales them if there are factors, and sums their squares.
     void (*take_rows)(char* data, size_t count, size_t gap, const double* factors, double* squares);

@@ -224,6 +224,59 @@ GRADCLIP_FLAT bool zero_nonfinite(char* data, size_t count) {
     });
 }
 
+GRADCLIP_INLINE Bits load_up_to(const char* data, size_t bytes) {
+    return bytes == kWidth ? load<Bits>(data) : load_part(data, bytes);
+}
+
+GRADCLIP_INLINE void store_up_to(char* data, size_t bytes, Bits bits) {
+    bytes == kWidth ? store(data, bits) : store_part(data, bytes, bits);
+}
+
+// Applies `change` to the numbers of two registers, as doubles.
+template <class T, class Change>
+GRADCLIP_INLINE Bits on_pairs(Bits a, Bits b, Change change) {
+    auto on_floats = [&](Floats x, Floats y) {
+        Two<Doubles> u = to_doubles(x), v = to_doubles(y);
+        return to_floats(change(u.a, v.a, 0), change(u.b, v.b, 1));
+    };
+    if constexpr (kSize<T> == 8) {
+        return as<Bits>(change(as<Doubles>(a), as<Doubles>(b), 0));
+    } else if constexpr (kSize<T> == 4) {
+        return as<Bits>(on_floats(as<Floats>(a), as<Floats>(b)));
+    } else {
+        Two<Floats> x = T::unpack(a), y = T::unpack(b);
+        return T::pack(on_floats(x.a, y.a), on_floats(x.b, y.b));
+    }
+}
+
+// With `kCopy`, `before` is written, and stands for zeros. A memcpy of its own was 12% slower.
+template <class T, bool kCopy>
+GRADCLIP_FLAT Sum sum_differences(const char* data, char* before, size_t count, double prescale) {
+    Doubles sums[2][2] = {};
+    walk_pair(data, before, count * kSize<T>, [&](size_t at, size_t bytes, size_t k) {
+        const Bits bits = load_up_to(data + at, bytes);
+        if (kCopy) store_up_to(before + at, bytes, bits);
+        on_pairs<T>(bits, kCopy ? Bits{} : load_up_to(before + at, bytes),
+                    [&](Doubles now, Doubles then, int half) {
+                        const Doubles x = kSize<T> == 8 ? (now - then) * prescale : now - then;
+                        return sums[k][half] = multiply_add(x, x, sums[k][half]);
+                    });
+    });
+    return {add_lanes((sums[0][0] + sums[0][1]) + (sums[1][0] + sums[1][1])), 0};
+}
+
+template <class T>
+GRADCLIP_FLAT void shorten(char* data, const char* before, size_t count, double first,
+                           double second) {
+    auto change = [=](Doubles now, Doubles then, int) {
+        return then + (now - then) * first * second;
+    };
+    walk_pair(data, before, count * kSize<T>, [=](size_t at, size_t bytes, size_t) {
+        const Bits now = load_up_to(data + at, bytes), then = load_up_to(before + at, bytes);
+        store_up_to(data + at, bytes, on_pairs<T>(now, then, change));
+    });
+}
+
 template <class T>
 GRADCLIP_FLAT void take_rows(char* data, size_t count, size_t gap, const double* factors,
                              double* squares) {
@@ -309,9 +362,10 @@ void take_columns(char* const* rows, int row_count, size_t count, const double* 
 }
 
 template <class T>
-constexpr Kernels kernels_of = {sum<T, true>, sum<T, false>,  largest<T>, widen<T>,
-                                nearest<T>,   scale<T>,       clamp<T>,   zero_nonfinite<T>,
-                                take_rows<T>, take_columns<T>};
+constexpr Kernels kernels_of = {
+    sum<T, true>, sum<T, false>, largest<T>, widen<T>, nearest<T>, scale<T>, clamp<T>,
+    zero_nonfinite<T>, sum_differences<T, true>, sum_differences<T, false>, shorten<T>,
+    take_rows<T>, take_columns<T>};
 
 constexpr KernelSet kernel_set(const char* name) {
     return {name,

@@ -8,6 +8,7 @@
 
 #include "items.h"
 #include "kernel_sets.h"
+#include "snapshot.h"
 #include "table.h"
 
 namespace nb = nanobind;
@@ -135,4 +136,18 @@ NB_MODULE(_native, module) {
         .def("unit_starts", &Table::unit_starts)
         .def("measure_units", measure_units)
         .def("scale_units", scale_units);
+
+    nb::class_<Snapshot>(module, "Snapshot")
+        .def("__init__",
+             [](Snapshot* memory, const Table& weights, int threads) {
+                 without_gil(weights, [&] { new (memory) Snapshot(weights, {threads, true}); });
+             })
+        .def_prop_ro("norm", &Snapshot::norm)
+        .def("distance",
+             [](const Snapshot& self, const Table& weights) {
+                 return without_gil(weights, [&] { return self.distance(weights); });
+             })
+        .def("shorten", [](const Snapshot& self, const Table& weights, double first, double second) {
+            without_gil(weights, [&] { self.shorten(weights, first, second); });
+        });
 }

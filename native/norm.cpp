@@ -8,8 +8,6 @@
 namespace gradclip {
 namespace {
 
-constexpr int kRescue = 600;  // brings every float64 to where its square can be summed
-
 bool tuned(double p) { return p == 2 || p == 1; }
 
 // (a / b)^p for a <= b. Below order 1 the quotient could underflow where its power does not.
@@ -21,13 +19,7 @@ Number power_of_ratio(Number a, Number b, Number p) {
 Partial sum_of(Real real, const char* data, size_t count, double p) {
     const Kernels& kernels = kernels_for(real);
     auto kernel = p == 2 ? kernels.sum_squares : kernels.sum_magnitudes;
-    Sum sum = kernel(data, count, 1);
-    int shift = 0;
-    if (real == Real::f64 && !(sum.high > 0x1p-800 && sum.high < 0x1p900)) {
-        shift = sum.high < 1 ? -kRescue : kRescue;
-        sum = kernel(data, count, std::ldexp(1.0, -shift));
-    }
-    return {sum.high, sum.low, 1, shift};
+    return sum_in_range(real, [&](double prescale) { return kernel(data, count, prescale); });
 }
 
 Partial from_largest(double largest) {

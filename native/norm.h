@@ -1,6 +1,8 @@
 // Norms of any order, built up in parts with no overflow, underflow or loss of digits.
 #pragma once
 
+#include <cmath>
+
 #include "layout.h"
 
 namespace gradclip {
@@ -39,6 +41,19 @@ struct Partial {
 
     void add_any(const Partial& other, double p);
 };
+
+// Calls summing(prescale), and again with another prescale if a sum of float64 has left its range.
+template <class Summing>
+Partial sum_in_range(Real real, Summing summing) {
+    constexpr int kRescue = 600;  // brings every float64 to where its square can be summed
+    Sum sum = summing(1.0);
+    int shift = 0;
+    if (real == Real::f64 && !(sum.high > 0x1p-800 && sum.high < 0x1p900)) {
+        shift = sum.high < 1 ? -kRescue : kRescue;
+        sum = summing(std::ldexp(1.0, -shift));
+    }
+    return {sum.high, sum.low, 1, shift};
+}
 
 Partial measure_block(Type type, const char* data, int64_t count, double p);
 

@@ -95,6 +95,23 @@ GRADCLIP_INLINE void change_all(char* data, size_t bytes, Change change) {
     change_run(data + 4 * gap, bytes - 4 * gap, change);
 }
 
+// Two runs side by side, each as two streams. visit(at, bytes, k) is given at most a register.
+template <class Visit>
+GRADCLIP_INLINE void walk_pair(const char* a, const char* b, size_t bytes, Visit visit) {
+    const size_t gap = 2 * stream_length(bytes);
+    for (size_t at = 0; at < gap; at += kLine) {
+#pragma GCC unroll 2
+        for (size_t k = 0; k < 2; ++k) {
+            prefetch(a + at + k * gap, kAheadInStream), prefetch(b + at + k * gap, kAheadInStream);
+#pragma GCC unroll 4
+            for (size_t in = 0; in < kLine; in += kWidth) visit(at + k * gap + in, kWidth, k);
+        }
+    }
+    size_t at = 2 * gap;
+    for (; at + kWidth <= bytes; at += kWidth) visit(at, kWidth, 0);
+    if (at < bytes) visit(at, bytes - at, 1);
+}
+
 // These only read until something would change. A test before every store would be mispredicted.
 
 template <class Change>

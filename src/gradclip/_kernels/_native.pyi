@@ -52,3 +52,15 @@ class Table:
     def scale_units(
         self, units: _Units, first: np.ndarray, second: np.ndarray, left_out: list[int]
     ) -> list[int]: ...
+
+class Snapshot:
+    """A copy of dense weights, on OpenMP's threads. Later tables must have the same strides."""
+
+    def __init__(self, weights: Table, threads: int) -> None: ...
+    @property
+    def norm(self) -> float:
+        """The copy's 2-norm, or the largest float if it is beyond that."""
+    def distance(self, weights: Table) -> tuple[float, float]:
+        """The 2-norm of `weights` less the copy, as `(total, multiplier)`."""
+    def shorten(self, weights: Table, first: float, second: float) -> None:
+        """Multiply that difference by both factors. A `first` of 0 puts the copy's bits back."""
