@@ -13,6 +13,7 @@ from gradclip.torch._dropins import (
     clip_grads_with_norm_,
     get_total_norm,
 )
+from gradclip.torch._explain import explain
 from gradclip.torch._init import calculate_gain, kaiming_, kaiming_normal_, kaiming_uniform_
 from gradclip.torch._inspect import inspect
 
@@ -24,6 +25,7 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",
+    "explain",
     "get_total_norm",
     "inspect",
     "kaiming_",

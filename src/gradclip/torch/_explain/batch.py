@@ -1,0 +1,89 @@
+"""Follows the batch axis from operation to operation, to tell whose example an element is."""
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+_MIXED = 0
+
+
+class Batch:
+    """Keeps the distance between two examples in each storage that was computed from the batch.
+
+    So a view needs no care, whether it is (batch, time), (time, batch) or flattened. The distance
+    is `_MIXED` where an operation has summed or gathered over the examples.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.guess = 0
+        """Another size, to try where this one is 0 or has turned out wrong."""
+        self._strides: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._strides
+
+    def add(self, tensor: Tensor) -> None:
+        """Take a tensor for part of the batch, if one of its axes has the batch's size."""
+        if self.size and self.size in tensor.shape:
+            self._mark(tensor, tensor.shape.index(self.size), 1)
+        elif self.size and tensor.ndim and len(tensor) % self.size == 0:
+            self._mark(tensor, 0, len(tensor) // self.size)
+
+    def meet(self, tensor: Tensor) -> None:
+        """A tensor from outside that is not given to the model may still be the labels."""
+        if not self.size:
+            self.guess = self.guess or batch_size(tensor)
+        elif tensor not in self and tensor.shape[:1] == (self.size,):
+            self.add(tensor)
+
+    def follow(self, inputs: Sequence[Tensor], output: Tensor, dims: Any = ()) -> None:
+        """`dims` is the operation's `dim` argument, or `None` if it broadcasts."""
+        for tensor in filter(self.__contains__, inputs):
+            self._strides.setdefault(output.untyped_storage(), _MIXED)
+            if (found := self.axis(tensor)) is None:
+                continue
+            axis, rows = found
+            if dims and output.numel() < tensor.numel() and {axis, axis - tensor.ndim} & {*dims}:
+                continue
+            same = axis + output.ndim - tensor.ndim if dims is None else axis
+            matches = [d for d, size in enumerate(output.shape) if size == tensor.shape[axis]]
+            if matches:
+                self._mark(output, same if same in matches else matches[0], rows)
+                return
+
+    def axis(self, tensor: Tensor) -> tuple[int, int] | None:
+        """The axis that holds the examples, and how many rows of it in a row each one has."""
+        between = self._strides.get(tensor.untyped_storage(), _MIXED)
+        for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+            rows = between // stride if stride and between % stride == 0 else 0
+            if rows and size and size % (rows * self.size) == 0:
+                return axis, rows
+        return None
+
+    def sums(self, tensor: Tensor, values: Tensor) -> Tensor | None:
+        """For each example, the sum of its part of `values`, which has the shape of `tensor`."""
+        if self.size == 1 and tensor in self:
+            return values.sum().reshape(1)
+        if (found := self.axis(tensor)) is None:
+            return None
+        axis, rows = found
+        values = values.unflatten(axis, (-1, self.size, rows))
+        return values.sum([d for d in range(values.ndim) if d != axis + 1])
+
+    def _mark(self, tensor: Tensor, axis: int, rows: int) -> None:
+        self._strides[tensor.untyped_storage()] = tensor.stride(axis) * rows
+
+
+def dense(values: Any) -> list[Tensor]:
+    """The tensors among `values` that have strides, and the values of the sparse ones."""
+    found = [x._values() if x.is_sparse else x for x in tree_leaves(values) if torch.is_tensor(x)]
+    return [x for x in found if x.layout == torch.strided and not x.is_nested]
+
+
+def batch_size(values: Any) -> int:
+    return next((len(x) for x in dense(values) if x.ndim), 0)
