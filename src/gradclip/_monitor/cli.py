@@ -13,6 +13,7 @@ import numpy as np
 
 from gradclip._core.display import printable
 from gradclip._info import info
+from gradclip._launch.commands import add_commands
 from gradclip._monitor import reading, replay, terminal
 from gradclip._monitor.run import InputError, Run
 from gradclip._rules.text import describe
@@ -44,6 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     parser = _parser()
     options = parser.parse_args(arguments)
+    if "launch" in options:
+        return int(options.launch(options))
     if options.command is None:
         parser.print_help(sys.stderr)
         return 2
@@ -85,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--json", action="store_true", help="print JSON")
         return sub
 
+    add_commands(commands, _Once)
     add("summary", _summary, "print the figures, the findings and the worst steps", 1)
     report = add("report", _report, "draw one or more runs on a page that works offline", "+")
     report.add_argument(
