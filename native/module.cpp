@@ -65,13 +65,13 @@ nb::tuple span(const Table& table, size_t position) {
 nb::list measure(Table& table, const std::vector<double>& orders) {
     nb::list results;
     for (Norms& norms : without_gil(table, [&] { return table.measure(orders); }))
-        results.append(nb::make_tuple(to_numpy(std::move(norms.each)), norms.total, norms.unit));
+        results.append(nb::make_tuple(to_numpy(std::move(norms.each)), norms.total, norms.multiplier));
     return results;
 }
 
 std::pair<double, double> total(Table& table, double order) {
     Norms norms = without_gil(table, [&] { return table.total(order); });
-    return {norms.total, norms.unit};
+    return {norms.total, norms.multiplier};
 }
 
 Positions scale_all(Table& table, double first, double second, const Positions& left_out) {
@@ -93,7 +93,7 @@ Positions zero_nonfinite(Table& table, const Positions& left_out) {
 
 nb::tuple measure_units(Table& table, const Divisions& units) {
     Norms norms = without_gil(table, [&] { return table.measure_units(units); });
-    return nb::make_tuple(to_numpy(std::move(norms.each)), norms.unit);
+    return nb::make_tuple(to_numpy(std::move(norms.each)), norms.multiplier);
 }
 
 Positions scale_units(Table& table, const Divisions& units, Vector first, Vector second,
@@ -126,7 +126,7 @@ NB_MODULE(_native, module) {
         .def("put",
              [](Table& table, size_t i, nb::handle item) { ItemReader().read(item, table, i); })
         .def("forget", &Table::forget)
-        .def("tangled", &Table::tangled)
+        .def("aliased", &Table::aliased)
         .def("measure", measure)
         .def("total", total)
         .def("scale", scale_all)

@@ -116,7 +116,7 @@ bool Table::wide() const {
 
 void Table::forget() { kept.clear(); }
 
-Positions Table::tangled() const {
+Positions Table::aliased() const {
     std::vector<std::pair<uintptr_t, size_t>> starts;
     starts.reserve(size());
     for (size_t i = 0; i < size(); ++i)

@@ -29,7 +29,7 @@ struct Factors {
 
 struct Norms {
     std::vector<double> each;
-    double total = 0, unit = 1;
+    double total = 0, multiplier = 1;
 };
 
 using Positions = std::vector<size_t>;
@@ -46,7 +46,7 @@ class Table {
     const Axis* axes_of(const Tensor& tensor) const { return axes.data() + tensor.first_axis; }
     int64_t bytes() const { return total_bytes; }
     bool wide() const;
-    Positions tangled() const;
+    Positions aliased() const;
     void forget();
 
     std::vector<Norms> measure(const std::vector<double>& orders);

@@ -58,5 +58,12 @@ def weights(model):
     return {name: p.detach().clone() for name, p in model.named_parameters()}
 
 
+def folds_of(optimizer):
+    """Lists the `grad_scale` of each update, or None. Call it before `attach`."""
+    seen = []
+    optimizer.register_step_post_hook(lambda *_: seen.append(vars(optimizer).get("grad_scale")))
+    return seen
+
+
 def assert_same(found, wanted):
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)

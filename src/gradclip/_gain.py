@@ -169,14 +169,14 @@ def _root_mean_square(function: _Function) -> float:
     widths = np.full(_PANELS, 2 * _REACH / _PANELS)
     starts = np.cumsum(widths) - widths - _REACH
     values = weighted(starts, widths)
-    unit = float(values.max())  # so that the squares stay in range
-    if not 0 < unit < math.inf:
-        return unit
-    if max(values[0, 0], values[-1, -1]) > 1e-4 * unit:  # it outgrows the density
+    largest = float(values.max())  # so that the squares stay in range
+    if not 0 < largest < math.inf:
+        return largest
+    if max(values[0, 0], values[-1, -1]) > 1e-4 * largest:  # it outgrows the density
         return math.nan
 
     for rounds_left in range(_ROUNDS, -1, -1):
-        squares = (values / unit) ** 2
+        squares = (values / largest) ** 2
         total = squares @ _BOOLE @ widths
         errors = np.abs(squares @ (_BOOLE - _SIMPSON)) * widths
         if not rounds_left or not errors.max() > 1e-12 * total:
@@ -187,4 +187,4 @@ def _root_mean_square(function: _Function) -> float:
         values = np.concatenate([values[kept], weighted(lefts, halves)])
         starts, widths = np.append(starts[kept], lefts), np.append(widths[kept], halves)
     settled = errors.max() < 1e-3 * total  # around a pole, halving never helps
-    return unit * math.sqrt(total / math.sqrt(2 * math.pi)) if settled else math.nan
+    return largest * math.sqrt(total / math.sqrt(2 * math.pi)) if settled else math.nan

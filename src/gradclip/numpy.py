@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradclip._core.inspection import Inspection, Item
+from gradclip._core.ledger import Ledger, Stateful
 from gradclip._core.options import MAX_SKIPS, Guard, LogPath, NonFinite
+from gradclip._core.plan import needs_weights
 from gradclip._core.report import Report
-from gradclip._core.runner import Runner
 from gradclip._kernels import Batch
 from gradclip._rules.namespace import HOST
 from gradclip._rules.selection import Entry, distinct
@@ -21,8 +22,10 @@ _Arrays: TypeAlias = Mapping[Any, Any] | Sequence[Any]
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
 
-class Clipper(Runner):
+class Clipper(Stateful):
     """Applies `rules` to NumPy gradients, and keeps the step count and the rules' history.
+
+    `nonfinite`, `max_skips`, `log` and `log_every` are as in `gradclip.torch.attach`.
 
     >>> import numpy as np
     >>> from gradclip import GlobalNorm
@@ -41,7 +44,7 @@ class Clipper(Runner):
         log: LogPath = None,
         log_every: int | None = None,
     ) -> None:
-        super().__init__(rules, Guard(nonfinite, max_skips), log, log_every)
+        self._ledger = Ledger(rules, Guard(nonfinite, max_skips), log, log_every)
         self._layout: object = None
 
     def clip(self, grads: _Arrays, params: _Arrays | None = None) -> Report:
@@ -50,26 +53,26 @@ class Clipper(Runner):
         `params`, laid out like `grads`, is needed only by `AGC`. On a skip the gradients become
         zero: check `report.skipped`, since zeros still let momentum move the weights.
         """
-        found = _Leaves("grads", grads)
+        ledger, found = self._ledger, _Leaves("grads", grads)
         found.check(writable=True)
-        weights = self._weights(found, params) if self._needs_weights else None
+        weights = self._weights(found, params) if needs_weights(ledger.rules) else None
         ranks = [0 if w is None else w.ndim for w in weights] if weights else [0] * len(found.names)
         if (found.names, ranks) != self._layout:
             entries = [Entry(name, rank=n) for name, n in zip(found.names, ranks, strict=True)]
             known = [] if params is None else _Leaves("params", params).names
-            self._bind(distinct(entries), [Entry(name) for name in known])
+            ledger.bind(distinct(entries), [Entry(name) for name in known])
             self._layout = found.names, ranks
 
         batch = Batch(found.arrays, weights, replace=found.replace)
-        result = self._decide(HOST, batch)
+        result = ledger.decide(batch)
         if result.scale is not None and not result.outcome.skipped:
-            batch.scale(*result.scale.stages(HOST))
-        report = self._accept(result, [array is not None for array in found.arrays])
+            batch.scale(*result.scale.pair(HOST))
+        report = ledger.accept(result, [array is not None for array in found.arrays])
         if report.skipped:
             for array in found.arrays:
                 if array is not None:
                     array[...] = 0
-        self._settle(report)
+        ledger.announce(report)
         return report
 
     def _weights(self, grads: "_Leaves", params: _Arrays | None) -> list[Any]:

@@ -8,8 +8,6 @@ the device, and spreads one NaN to every gradient.
 
 import logging
 import os
-import sys
-import types
 from typing import Any
 
 from gradclip._core.imports import require
@@ -23,6 +21,7 @@ from gradclip._core.options import MAX_SKIPS, LogPath, NonFinite
 from gradclip._rules.text import Rules
 from gradclip.torch import inspect
 from gradclip.torch._callback import Attacher, deepspeed_refusal
+from gradclip.torch._introspect import calling
 
 __all__ = ["ClipCallback", "inspect"]
 
@@ -69,7 +68,7 @@ class ClipCallback(Attacher, TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         _take_over(args, state)  # again, for a callback that was added later
-        optimizer, trainer = given["optimizer"], _calling_trainer()
+        optimizer, trainer = given["optimizer"], calling(Trainer)
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
         saved = state.stateful_callbacks.get(_KEY)
@@ -129,20 +128,11 @@ class ClipCallback(Attacher, TrainerCallback):
         def copy(*_: Any) -> None:
             trainer.state.stateful_callbacks[_KEY] = clipper.state_dict()
 
-        self._undo.append(clipper._optimizer.register_state_dict_pre_hook(copy).remove)
+        self._undo.append(clipper._layers[-1].register_state_dict_pre_hook(copy).remove)
 
 
 def _no_norm(model: Any, grad_norm: Any = None) -> Any:
     return grad_norm
-
-
-def _calling_trainer() -> Trainer | None:
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if isinstance(found := frame.f_locals.get("self"), Trainer):
-            return found
-        frame = frame.f_back
-    return None
 
 
 def _take_over(args: Any, state: Any) -> None:

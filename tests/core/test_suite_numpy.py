@@ -54,5 +54,4 @@ def test_random_lists_of_rules(seed):
     driver = Driver(suite.rules(case), suite.weights(), **case.options)
     for grads, wanted, fields in suite.expected(case):
         applied, report = driver.step({name: g.astype(float) for name, g in grads.items()})
-        # A norm that an earlier rule left exactly at a limit may read one bit over it.
-        suite.compare(applied, report, wanted, fields | {"clipped": report.clipped}, rtol=1e-12)
+        suite.compare(applied, report, wanted, fields, rtol=1e-12)

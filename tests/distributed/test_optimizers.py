@@ -13,6 +13,7 @@ from parallel import assert_same_everywhere, fields, fresh, layouts, local, shar
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.testing import assert_close
+from training import folds_of
 
 from gradclip import GlobalNorm
 from gradclip.torch import attach
@@ -61,11 +62,11 @@ def test_an_overflow_on_one_rank_counts_as_nothing_on_all(layout, how):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("engine", ["auto", "foreach"])
 def test_the_factor_is_folded_into_a_fused_optimizer(engine):
-    param, seen = sharded([3.0, 4.0]), []
+    param = sharded([3.0, 4.0])
     optimizer = torch.optim.Adam([param], lr=1.0, eps=1.0, fused=True)
-    with mock.patch("gradclip.torch._fold._LEAST_ELEMENTS", 0):
+    seen = folds_of(optimizer)
+    with mock.patch("gradclip.torch._appliers._LEAST_ELEMENTS", 0):
         attach(optimizer, GlobalNorm(1.0), engine=engine)
-        optimizer.register_step_pre_hook(lambda x, *_: seen.append(x.grad_scale.item()))
         optimizer.step()
     assert seen == [5.0] and not hasattr(optimizer, "grad_scale")
     assert_close(whole(param), 1 - torch.tensor([0.6 / 1.6, 0.8 / 1.8]))

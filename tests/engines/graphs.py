@@ -8,7 +8,7 @@ from targets import ON_GPU, no_sync
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gradclip.torch._device import reading, runner, traits, triton
+from gradclip.torch._device import deciding, traits, transfer, triton
 
 
 @contextlib.contextmanager
@@ -21,9 +21,9 @@ def capture():
         return
     tape = _Tape()
     with pytest.MonkeyPatch.context() as patch, no_sync():
-        for module in (reading, runner, traits):
+        for module in (transfer, deciding, traits):
             patch.setattr(module, "is_capturing", lambda device: True)
-        patch.setattr(reading.Parcel, "has_arrived", _refuse_query)
+        patch.setattr(transfer.Transfer, "has_arrived", _refuse_query)
         patch.setattr(triton, "launch", tape.defer(triton.launch))
         with tape:
             yield tape

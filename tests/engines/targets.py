@@ -119,7 +119,7 @@ def syncs():
         cpu, tolist = torch.Tensor.cpu, torch.Tensor.tolist
         patch.setattr(torch.Tensor, "cpu", lambda x: _noted(found, "cpu", cpu(x)))
         patch.setattr(torch.Tensor, "tolist", lambda x: _noted(found, "tolist", tolist(x)))
-        patch.setattr("gradclip.torch._device.reading.Parcel.has_arrived", lambda _: False)
+        patch.setattr("gradclip.torch._device.transfer.Transfer.has_arrived", lambda _: False)
         yield found
 
 

@@ -10,7 +10,7 @@ from targets import FOREACH, TRITON, only
 
 from gradclip import AutoClip, GlobalNorm, TensorNorm, Value, piecewise
 from gradclip.torch import Clipper, attach, clip_grad_norm_, clip_grad_value_
-from gradclip.torch._device.reading import Parcel
+from gradclip.torch._device.transfer import Transfer
 
 pytestmark = [only(FOREACH, TRITON), pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")]
 
@@ -69,11 +69,11 @@ def test_replays_are_the_same_as_steps(target, rules):
 
 
 def test_a_capture_leaves_the_warm_up_unread(target, monkeypatch):
-    monkeypatch.setattr(Parcel, "has_arrived", lambda _: False)
+    monkeypatch.setattr(Transfer, "has_arrived", lambda _: False)
     params, optimizer, clipper = optimizer_for(target, GlobalNorm(2))
     params["a"].grad.fill_(math.nan)
     optimizer.step()
-    monkeypatch.setattr(Parcel, "has_arrived", lambda _: pytest.fail("an event was queried"))
+    monkeypatch.setattr(Transfer, "has_arrived", lambda _: pytest.fail("an event was queried"))
     params["a"].grad.fill_(1)
     params["b"].grad.fill_(1)
     with capture() as graph:
@@ -86,7 +86,7 @@ def test_a_capture_leaves_the_warm_up_unread(target, monkeypatch):
 def test_a_clipper_collected_in_a_capture_waits_until_exit(target, monkeypatch, tmp_path):
     at_exit, path = [], tmp_path / "run.jsonl"
     gc.collect()
-    monkeypatch.setattr(Parcel, "has_arrived", lambda _: False)
+    monkeypatch.setattr(Transfer, "has_arrived", lambda _: False)
     _, optimizer, clipper = optimizer_for(target, [], log=path)
     optimizer.step()
     with capture(), monkeypatch.context() as patch:

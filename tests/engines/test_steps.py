@@ -26,7 +26,7 @@ from gradclip import (
     piecewise,
 )
 from gradclip.torch import Clipper, attach
-from gradclip.torch._device.reading import Parcel
+from gradclip.torch._device.transfer import Transfer
 
 BOTH = only(FOREACH, TRITON)
 NORM_RULES = [
@@ -62,7 +62,7 @@ def logged(path):
 @pytest.fixture
 def slow_device(monkeypatch):
     """No step's numbers arrive until somebody waits for them."""
-    monkeypatch.setattr(Parcel, "has_arrived", lambda _: False)
+    monkeypatch.setattr(Transfer, "has_arrived", lambda _: False)
 
 
 def train(name, engine, device, scaled, bad):
@@ -184,12 +184,11 @@ def test_a_factor_folded_on_the_cpu_stays_there():
     param = torch.zeros(1 << 22, requires_grad=True)
     param.grad = torch.ones_like(param)
     optimizer = torch.optim.SGD([param], lr=1, fused=True)
+    seen = training.folds_of(optimizer)
     attach(optimizer, GlobalNorm(1))
-    seen = []
-    optimizer.register_step_pre_hook(lambda *_: seen.append(optimizer.grad_scale.device.type))
     with torch.device("meta"):  # as under torch.set_default_device("cuda")
         optimizer.step()
-    assert (seen, param[0].item()) == (["cpu"], -(2.0**-11))
+    assert (seen[0].device.type, param[0].item()) == ("cpu", -(2.0**-11))
 
 
 @BOTH
@@ -282,12 +281,13 @@ def test_agc_on_a_grouped_transposed_convolution(target, monkeypatch, form):
 @only(FOREACH)
 class TestFolding:
     def step(self, target, *grads, limit=1):
-        params, optimizer, clipper = fused(target, GlobalNorm(limit), *grads)
-        folded = []
-        optimizer.register_step_pre_hook(lambda *_: folded.append("grad_scale" in vars(optimizer)))
+        params = [target.parameter(grad) for grad in grads]
+        optimizer = torch.optim.SGD(params, lr=1, fused=True)
+        folded = training.folds_of(optimizer)
+        clipper = attach(optimizer, GlobalNorm(limit), engine=target.engine)
         optimizer.step()
         clipper.detach()
-        return folded[0], [x for param in params for x in (-param).tolist()]
+        return folded[0] is not None, [x for param in params for x in (-param).tolist()]
 
     @pytest.mark.parametrize("size", [1, 1e19])
     def test_a_global_factor_is_folded_in(self, target, size):
@@ -329,7 +329,7 @@ class TestLateReads:
         assert not path.exists()
         with pytest.warns(RuntimeWarning, match="Step 1 has NaN or inf in the gradient of '0'"):
             if end == "arrival":
-                monkeypatch.setattr(Parcel, "has_arrived", lambda _: True)
+                monkeypatch.setattr(Transfer, "has_arrived", lambda _: True)
                 steps(optimizer, param, 4)
             elif end == "collection":
                 del optimizer, clipper
@@ -341,7 +341,7 @@ class TestLateReads:
     def test_nothing_is_lost_at_exit(self, target, tmp_path):
         script = f"""if True:
             import torch, gradclip.torch
-            gradclip.torch._device.reading.Parcel.has_arrived = lambda _: False
+            gradclip.torch._device.transfer.Transfer.has_arrived = lambda _: False
             weight = torch.zeros(1, device={target.device!r}, requires_grad=True)
             optimizer = torch.optim.SGD([weight], fused=True)
             gradclip.torch.attach(optimizer, [], engine="foreach", log={str(tmp_path / "log")!r})

@@ -8,9 +8,19 @@ import pytest
 import reference
 import torch
 from torch import nn
-from training import FUSED, OPTIMIZERS, assert_same, batch, build, loss_of, parameter, weights
+from training import (
+    FUSED,
+    OPTIMIZERS,
+    assert_same,
+    batch,
+    build,
+    folds_of,
+    loss_of,
+    parameter,
+    weights,
+)
 
-import gradclip.torch._fold
+import gradclip.torch._appliers
 from gradclip import GlobalNorm, NonFiniteGradientError, Value, ZClip
 from gradclip.torch import attach
 
@@ -18,9 +28,9 @@ LIMIT = 0.3
 MODES = ["plain", "accumulate", "closure", "closure-keyword", "scaler", "unscaled", "groups"]
 
 
-@pytest.fixture(autouse=True)
-def _fold_at_any_size(monkeypatch):
-    monkeypatch.setattr(gradclip.torch._fold, "_LEAST_ELEMENTS", 0)
+@pytest.fixture
+def fold_at_any_size(monkeypatch):
+    monkeypatch.setattr(gradclip.torch._appliers, "_LEAST_ELEMENTS", 0)
 
 
 def clip_by_hand(optimizer):
@@ -83,6 +93,13 @@ def test_every_built_in_optimizer_is_covered():
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", FUSED)
+def test_folding_matches_the_manual_recipe(fold_at_any_size, name, mode):
+    test_weights_match_the_manual_recipe(name, mode)
+    test_a_nan_step_leaves_no_trace(name, "scaler" if mode == "scaler" else "plain", 3)
+
+
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", [*OPTIMIZERS, *FUSED])
 def test_weights_match_the_manual_recipe(name, mode):
     model, _, clipper, norms = train(name, mode, attached=True)
@@ -138,14 +155,15 @@ def test_weight_decay_is_not_clipped():
     assert weight.item() == 49
 
 
+@pytest.mark.usefixtures("fold_at_any_size")
 class TestFolding:
     def step(self, params, limit=1.0, rule=GlobalNorm):
-        optimizer, folded = torch.optim.SGD(params, lr=1, fused=True), []
+        optimizer = torch.optim.SGD(params, lr=1, fused=True)
+        folded = folds_of(optimizer)
         attach(optimizer, rule(limit))
-        optimizer.register_step_pre_hook(lambda *_: folded.append("grad_scale" in vars(optimizer)))
         optimizer.step()
         assert "grad_scale" not in vars(optimizer)
-        return folded[0]
+        return folded[0] is not None
 
     def test_a_global_factor_is_folded_in(self):
         weight = parameter(0, 0, grad=[3, 4])
@@ -174,15 +192,15 @@ class TestFolding:
         assert not self.step([weight])
         assert weight.item() == -1
 
-    def test_not_beside_a_frozen_gradient(self):
-        frozen = parameter(0, grad=[100]).requires_grad_(False)
-        assert not self.step([parameter(0, grad=[3]), frozen])
-        assert frozen.grad.item() == 100
+    def test_beside_a_frozen_gradient(self):
+        frozen = parameter(0, grad=[4]).requires_grad_(False)
+        assert self.step([parameter(0, grad=[3]), frozen])
+        assert frozen.item() == pytest.approx(-0.8)
 
     def test_a_failed_step_leaves_no_factor(self):
         optimizer = torch.optim.SGD([parameter(0, grad=[3])], lr=1, fused=True)
+        optimizer.register_step_post_hook(lambda *_: 1 / (optimizer.grad_scale.item() - 3))
         attach(optimizer, GlobalNorm(1))
-        optimizer.register_step_pre_hook(lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             optimizer.step()
         assert "grad_scale" not in vars(optimizer)
@@ -227,6 +245,7 @@ def test_third_party_optimizers_clip_once_and_truly_skip(kind):
     with pytest.warns(RuntimeWarning):
         optimizer.step()
     assert (weight.item(), optimizer.count) == (-1, 1)
+    weight.grad = None
     optimizer.step(lambda: (weight * 8).backward())
     assert (weight.item(), clipper.report.norm, clipper.report.step) == (-2, 8, 2)
     assert '"step": 3' in optimizer.state_dict()["param_groups"][0]["gradclip"]

@@ -52,6 +52,8 @@ class Attached(ByHand):
 
     def run(self):
         self.saver.step()
+        if self.clipper.report.skipped:  # the gradients stay, and none was applied
+            self.saver.zero_grad()
 
 
 def with_grads(model, value=2.0):

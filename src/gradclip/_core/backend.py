@@ -6,9 +6,9 @@ the namespace in use (Python floats and float64 NumPy arrays on the host).
 """
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any
 
-from gradclip._rules.namespace import Array
+from gradclip._rules.namespace import Array, Namespace
 
 Units = tuple[int | None, int]
 """(axis, count): how a tensor divides into the units that AGC limits one by one.
@@ -23,38 +23,76 @@ it further. The core only carries that from a face to its own backend, which rea
 """
 
 
-class Backend(Protocol):
-    """One whose ranks each write to a shard also has `anywhere(changed)`, which makes them agree.
+class Backend:
+    """Everything that the core, a drop-in or an applier may ask of the gradients.
 
-    Its `clamp` and `measure_units` then speak of this rank's elements and units only.
+    A backend supplies the operations that raise here. The others have defaults.
     """
 
-    def measure(self, orders: Sequence[float]) -> Sequence[tuple[Array, Array, Array]]:
-        """Return `(each, total, unit)` for each p in `orders`, reduced across ranks.
+    __slots__ = ()
 
-        The true norms are `each * unit` and `total * unit`. `unit` is 1 unless the total would
+    xp: Namespace
+    """The namespace that this backend's scalars and vectors belong to."""
+
+    def measure(self, orders: Sequence[float]) -> Sequence[tuple[Array, Array, Array]]:
+        """Return `(each, total, multiplier)` for each p in `orders`, reduced across ranks.
+
+        The true norms are `each` and `total` times `multiplier`. That is 1 unless the total would
         overflow, and then a power of two that keeps it finite. So an entry of `each` is NaN or inf
         only if that tensor holds one. A write may keep the norms it saw to answer the next call.
         """
+        raise NotImplementedError
+
+    def total(self, order: float) -> tuple[Array, Array]:
+        """The `(total, multiplier)` of `measure`, which a backend may find more cheaply alone."""
+        return self.measure([order])[0][1:]
 
     def scale(self, first: Array, second: Array) -> None:
         """Multiply by `first` and then `second`, each a scalar or a vector, and round once.
 
         `second` is 1 unless the product would underflow. A factor of 1 keeps a tensor's bits.
         """
+        raise NotImplementedError
 
-    def clamp(self, low: Array, high: Array, selected: Sequence[bool] | None) -> Array:
-        """Clamp the selected tensors (`None`: all), and say whether any element changed."""
+    def clamp(
+        self, low: Array, high: Array, selected: Sequence[bool] | None, *, measure: bool = True
+    ) -> Array:
+        """Clamp the selected tensors (`None`: all), and say whether an element changed here.
+
+        `measure=False` promises that neither that answer nor the new norms will be used.
+        """
+        raise NotImplementedError
 
     def zero_nonfinite(self) -> None:
         """Set every NaN and infinite element to 0."""
+        raise NotImplementedError
 
     def measure_units(self, units: Sequence[Units | None]) -> tuple[Array, Array, Array]:
-        """Return `(of gradients, of weights, unit)`: the 2-norm of every unit, end to end.
+        """Return `(of gradients, of weights, multiplier)`: the 2-norm of every unit, end to end.
 
-        Tensors whose entry is `None`, and missing gradients, are left out. `unit` is as in
-        `measure`, for the gradients alone.
+        Tensors whose entry is `None`, and missing gradients, are left out, as are units of which
+        this rank holds no part. `multiplier` is as in `measure`, for the gradients alone.
         """
+        raise NotImplementedError
 
     def scale_units(self, units: Sequence[Units | None], first: Array, second: Array) -> None:
         """As `scale`, with factors laid out as `measure_units` returns its norms."""
+        raise NotImplementedError
+
+    def anywhere(self, changed: Array) -> Array:
+        """Whether a write changed an element on any rank, given whether it did on this one."""
+        return changed
+
+    def can_fold(self) -> bool:
+        """Whether a fused optimizer would apply one factor as exactly as `scale`, and sooner."""
+        return False
+
+    @property
+    def factor_dtype(self) -> Any:
+        """The dtype in which one factor for all spares `scale` a conversion."""
+        return self.xp.dtype
+
+    @property
+    def wide(self) -> bool:
+        """Whether any gradient is in double precision. Only PyTorch's drop-ins ask."""
+        raise NotImplementedError

@@ -168,7 +168,7 @@ class RunLog:
         if skipped:
             line += f',"skips_in_a_row":{report.skips_in_a_row}'
         outcome = report._outcome
-        if (skipped or outcome.screened is not outcome.norms) and (names := report.nonfinite):
+        if (skipped or outcome.raw_norms is not outcome.norms) and (names := report.nonfinite):
             line += f',"nonfinite":{json.dumps(names, separators=(",", ":"))}'
         if clipped or skipped or norm > _JUMP * self._usual:
             line += f',"culprits":[{self._culprits(report)}]'
@@ -194,12 +194,12 @@ class RunLog:
         """The tensors that lost the most. Under one factor for all, those are the largest."""
         outcome = report._outcome
         norms: Any = report._xp.to_host(outcome.norms)
-        unit, lost = report._scalar(outcome.unit, float), norms
+        multiplier, lost = report._scalar(outcome.multiplier, float), norms
         if getattr(outcome.factors, "shape", ()) != () and report.clipped:
             lost = norms * (1 - np.asarray(report._xp.to_host(outcome.factors)))
         return ",".join(
             [
-                f"[{self._quoted[i]},{_short(norms.item(i) * unit)}]"
+                f"[{self._quoted[i]},{_short(norms.item(i) * multiplier)}]"
                 for i in lost.argsort()[: -_CULPRITS - 1 : -1].tolist()  # NaN sorts last
                 if lost.item(i) != 0
             ]

@@ -1,5 +1,6 @@
 """The one path of every clip: measure, decide, and leave one last scale for the face to apply."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,10 +9,10 @@ from gradclip._core.options import Guard
 from gradclip._core.report import Context, Outcome
 from gradclip._core.state import State, blank, restore
 from gradclip._rules.agc import AGC
-from gradclip._rules.base import Decision, History, NormRule, Rule
+from gradclip._rules.base import Decision, History, Needs, NormRule, Rule
 from gradclip._rules.fixed import GlobalNorm, Value
-from gradclip._rules.namespace import HOST, Array, Namespace
-from gradclip._rules.norms import Norms, Scale, no_scale, shrink
+from gradclip._rules.namespace import Array, Namespace
+from gradclip._rules.norms import Norms, Scale, no_scale
 from gradclip._rules.schedules import limit_at
 from gradclip._rules.selection import Entry, check_matches, select
 from gradclip._rules.text import describe
@@ -40,7 +41,7 @@ def check_selections(rules: Sequence[Rule], entries: Sequence[Entry]) -> None:
 
 
 def needs_weights(rules: Sequence[Rule]) -> bool:
-    return any(isinstance(rule, AGC) for rule in rules)
+    return any(Needs.WEIGHTS in rule._needs for rule in rules)
 
 
 class Plan:
@@ -51,13 +52,16 @@ class Plan:
         self.context = Context(tuple(entry.name for entry in entries), describe(rules), guard)
         self._bound = [_bind(rule, entries) for rule in rules]
         orders = [rule._order for rule in rules if isinstance(rule, NormRule)]
-        self._orders = tuple(dict.fromkeys([2.0, *orders]))
+        self.orders = tuple(dict.fromkeys([2.0, *orders]))
         self._first_units = self._bound[0].units if rules and isinstance(rules[0], AGC) else None
         self._limits = [getattr(rule, rule._scheduled, None) for rule in rules]
         self._computed = [i for i, limit in enumerate(self._limits) if callable(limit)]
         self.is_one_global_norm = _is_one_global_norm(self._bound)
-        usual = self.is_one_global_norm and isinstance(self._limits[0], float)
-        self.usual_limit = self._limits[0] if usual else None
+        scheduled = any(x is not None and not isinstance(x, float) for x in self._limits)
+        self.depends_on_past = scheduled or any(rule._shapes() for rule in rules)
+        self.writes_elements = guard.nonfinite == "zero" or any(
+            Needs.ELEMENTS in rule._needs for rule in rules
+        )
 
     def start(self, xp: Namespace) -> State:
         return restore(xp, blank(self.rules), self.rules, self.context.names)
@@ -66,21 +70,6 @@ class Plan:
         """Each rule's limit for this step. A faulty schedule raises here, before any write."""
         return [None if x is None else limit_at(xp, x, step, epoch) for x in self._limits]
 
-    def run_usual(self, backend: Backend, state: State, limit: float) -> Result | None:
-        """What `run` gives on the host for `usual_limit`, or `None` if the step is not finite.
-
-        Most runs take no other kind of step, and on a small model `run` would double its cost.
-        """
-        ((each, total, unit),) = backend.measure(self._orders)
-        if not HOST.isfinite(total):
-            return None
-        scale = shrink(HOST, limit, total, unit)
-        (first, second), clipped = scale.stages(HOST), scale.factor < 1
-        norms = total * unit, total * first * second * unit
-        outcome = Outcome(state.step, *norms, clipped, False, 0, 0, each, unit, scale.factor, each)
-        new = State(state.step + 1, 0, 0, state.history)
-        return Result(new, outcome, scale if clipped else None)
-
     def run(
         self,
         xp: Namespace,
@@ -88,25 +77,35 @@ class Plan:
         state: State,
         limits: Sequence[Array],
         loss_scale: Array = None,
+        *,
+        gated: bool = False,
+        largest: float = math.inf,
     ) -> Result:
         """Take one step. `Value` and `AGC` write through the backend; the last scale is returned.
 
         If the gradients are `loss_scale` times their true size, every limit and every reported
-        norm is of the true size, and the gradients keep that scale.
+        norm is of the true size, and the gradients keep that scale. `gated` keeps a device from
+        writing to gradients that are not finite. A norm above `largest` counts as not finite.
         """
-        walk = _Walk(xp, backend, self._orders, loss_scale, self._first_units if xp.eager else None)
-        screened, total, _ = walk.first.raw()
-        sound = xp.isfinite(total)
-        if self.context.guard.nonfinite == "zero" and not (xp.eager and sound):
+        walk = _Walk(xp, backend, self.orders, loss_scale, self._first_units if xp.eager else None)
+        raw_norms, total, _ = walk.first.raw()
+        finite = xp.isfinite(total)
+        if self.context.guard.nonfinite == "zero" and not (xp.eager and finite):
             backend.zero_nonfinite()
-            walk = _Walk(xp, backend, self._orders, loss_scale)
-            sound = xp.isfinite(walk.first.raw()[1])
+            walk = _Walk(xp, backend, self.orders, loss_scale)
+            finite = xp.isfinite(walk.first.raw()[1])
+        if largest < math.inf:
+            _, total, multiplier = walk.first.raw()
+            finite = finite & (
+                total * (multiplier if loss_scale is None else multiplier * loss_scale) <= largest
+            )
         for index in self._computed:  # a traced schedule cannot raise, so its step is skipped
-            sound = sound & (limits[index] >= 0)
+            finite = finite & (limits[index] >= 0)
+        walk.gate = finite if gated else None
 
-        skipped = xp.logical_not(sound)
+        skipped = xp.logical_not(finite)
         decisions: list[tuple[int, Decision, Array]] = []
-        for index, bound in enumerate(self._bound if sound is not False else ()):
+        for index, bound in enumerate(self._bound if finite is not False else ()):
             rule, history = bound.rule, state.history[index]
             if isinstance(rule, NormRule):
                 norms = walk.norms(rule._order, bound.selected)
@@ -116,25 +115,25 @@ class Plan:
                 if decision.skip is not None:
                     skipped = skipped | decision.skip
                 if history:
-                    decisions.append((index, decision, sound & (norms.total > 0)))
+                    decisions.append((index, decision, finite & (norms.total > 0)))
             elif isinstance(rule, Value):
                 walk.clamp(*rule._bounds(xp, limits[index]), bound.selected)
             elif isinstance(rule, AGC):
                 walk.shrink_units(rule, limits[index], bound)
 
         histories = _remember(xp, state, decisions, skipped) if decisions else state.history
-        new = next_state(xp, state, skipped, sound, histories)
-        return Result(new, walk.outcome(state.step, new, skipped, screened), walk.pending)
+        new = next_state(xp, state, skipped, finite, histories)
+        return Result(new, walk.outcome(state.step, new, skipped, raw_norms), walk.pending)
 
 
 def next_state(
-    xp: Namespace, state: State, skipped: Array, sound: Array, history: tuple[History, ...]
+    xp: Namespace, state: State, skipped: Array, finite: Array, history: tuple[History, ...]
 ) -> State:
-    """Count one more step. It is `sound` if its gradients were finite."""
+    """Count one more step. `finite` says whether its gradients were."""
     step, skips, nonfinite = xp.increment(
         state.step, state.skips_in_a_row, state.nonfinite_in_a_row
     )
-    return State(step, xp.where(skipped, skips, 0), xp.where(sound, 0, nonfinite), history)
+    return State(step, xp.where(skipped, skips, 0), xp.where(finite, 0, nonfinite), history)
 
 
 def _bind(rule: Rule, entries: Sequence[Entry]) -> _Bound:
@@ -182,6 +181,7 @@ class _Walk:
     ) -> None:
         self.xp, self.backend, self.orders, self.loss_scale = xp, backend, orders, loss_scale
         self.pending: Scale | None = None
+        self.gate: Array = None
         # The kernels add the units' norms up to the tensors', so asking in this order saves a read.
         self.unit_norms = backend.measure_units(first_units) if first_units else None
         self.measured = self._measure()
@@ -213,34 +213,35 @@ class _Walk:
         self._write_pending()
         if self.loss_scale is not None:
             low, high = low * self.loss_scale, high * self.loss_scale
-        self._end_stage(self.backend.clamp(low, high, reached), reached)
+        low, high = self._gated(low, -math.inf), self._gated(high, math.inf)
+        self._after_write(self.backend.clamp(low, high, reached), reached)
 
     def shrink_units(self, rule: AGC, ratio: Array, bound: _Bound) -> None:
         self._write_pending()
-        grads, weights, unit = self.unit_norms or self.backend.measure_units(bound.units)
+        grads, weights, multiplier = self.unit_norms or self.backend.measure_units(bound.units)
         self.unit_norms = None
-        scale = rule._scale(self.xp, ratio, grads, weights, self._unscaled(unit))
+        scale = rule._scale(self.xp, ratio, grads, weights, self._unscaled(multiplier))
         changed = self.xp.any(scale.factor < 1)
         if changed is not False:
-            self.backend.scale_units(bound.units, *scale.stages(self.xp))
-        self._end_stage(changed, bound.selected)
+            self.backend.scale_units(bound.units, *self._factors(scale))
+        self._after_write(changed, bound.selected)
 
-    def outcome(self, step: Array, new: State, skipped: Array, screened: Array) -> Outcome:
+    def outcome(self, step: Array, new: State, skipped: Array, raw_norms: Array) -> Outcome:
         xp = self.xp
-        each, total, unit = self.first.raw()
-        _, total_after, unit_after = self.norms(2.0).raw()
+        each, total, multiplier = self.first.raw()
+        _, total_after, multiplier_after = self.norms(2.0).raw()
         return Outcome(
             step,
-            total * unit,
-            xp.where(skipped, 0.0, total_after * unit_after),
+            total * multiplier,
+            xp.where(skipped, 0.0, total_after * multiplier_after),
             self.clipped & xp.logical_not(skipped),
             skipped,
             new.skips_in_a_row,
             new.nonfinite_in_a_row,
             each,
-            unit,
+            multiplier,
             xp.where(skipped, 0.0, self.factors),
-            screened,
+            raw_norms,
         )
 
     def _may_exceed(self, bound: float, selected: list[bool] | None) -> list[bool] | None:
@@ -253,18 +254,24 @@ class _Walk:
     def _measure(self) -> dict[float, Norms]:
         found = self.backend.measure(self.orders)
         return {
-            p: Norms(self.xp, p, each, total, self._unscaled(unit))
-            for p, (each, total, unit) in zip(self.orders, found, strict=True)
+            p: Norms(self.xp, p, each, total, self._unscaled(multiplier))
+            for p, (each, total, multiplier) in zip(self.orders, found, strict=True)
         }
 
-    def _unscaled(self, unit: Array) -> Array:
-        return unit if self.loss_scale is None else unit / self.loss_scale
+    def _unscaled(self, multiplier: Array) -> Array:
+        return multiplier if self.loss_scale is None else multiplier / self.loss_scale
 
     def _write_pending(self) -> None:
         if self.pending is not None:
-            self.backend.scale(*self.pending.stages(self.xp))
+            self.backend.scale(*self._factors(self.pending))
 
-    def _end_stage(self, changed: Array, selected: list[bool] | None) -> None:
+    def _factors(self, scale: Scale) -> list[Array]:
+        return [self._gated(factor, 1.0) for factor in scale.pair(self.xp)]
+
+    def _gated(self, value: Array, harmless: float) -> Array:
+        return value if self.gate is None else self.xp.where(self.gate, value, harmless)
+
+    def _after_write(self, changed: Array, selected: list[bool] | None) -> None:
         if hasattr(self.backend, "anywhere"):
             changed = self.backend.anywhere(changed)
         xp, wrote = self.xp, self.pending is not None or changed is not False
@@ -272,8 +279,11 @@ class _Walk:
         if not wrote:
             return
         self.measured = self._measure()
-        (before, _, unit), (after, _, unit_after) = self.first.raw(), self.measured[2.0].raw()
-        ratios = xp.divide(after * (unit_after / unit), before, otherwise=1.0)
+        (before, _, multiplier), (after, _, multiplier_after) = (
+            self.first.raw(),
+            self.measured[2.0].raw(),
+        )
+        ratios = xp.divide(after * (multiplier_after / multiplier), before, otherwise=1.0)
         touched = changed if selected is None else xp.flags(selected) & changed
         self.factors = xp.where(touched, ratios, self.factors)
         self.clipped = self.clipped | changed

@@ -16,6 +16,8 @@ _NAMES_SHOWN = 8
 class NonFiniteGradientError(RuntimeError):
     """A gradient held NaN or inf under `nonfinite="raise"`, or on `max_skips` steps in a row.
 
+    Its `report` is the Report of that step.
+
     >>> import numpy as np
     >>> from gradclip.numpy import Clipper
     >>> try:
@@ -24,6 +26,8 @@ class NonFiniteGradientError(RuntimeError):
     ...     print(error)
     Step 0 has NaN or inf in the gradient of 'w'. To skip such steps, use nonfinite='skip'.
     """
+
+    report: "Report"
 
 
 class Context(NamedTuple):
@@ -45,11 +49,11 @@ class Outcome(NamedTuple):
     skips_in_a_row: Array
     nonfinite_in_a_row: Array
     norms: Array
-    """A vector, in multiples of `unit`."""
-    unit: Array
+    """A vector, in multiples of `multiplier`."""
+    multiplier: Array
     factors: Array
     """A vector, or one scalar for all."""
-    screened: Array
+    raw_norms: Array
     """The norms before any zeroing: not finite where a tensor held NaN or inf."""
 
 
@@ -68,7 +72,7 @@ class Report:
     {'w': 0.2}
     """
 
-    __slots__ = ("_context", "_outcome", "_present", "_xp")
+    __slots__ = ("_context", "_explanation", "_outcome", "_present", "_update", "_xp")
 
     def __init__(
         self, xp: Namespace, context: Context, outcome: Outcome, present: Sequence[Any] | None
@@ -109,8 +113,10 @@ class Report:
     @property
     def norms(self) -> dict[str, float]:
         """Each gradient's 2-norm, before clipping."""
-        unit = self._scalar(self._outcome.unit, float)
-        return {name: norm * unit for name, norm in self._by_name(self._outcome.norms).items()}
+        multiplier = self._scalar(self._outcome.multiplier, float)
+        return {
+            name: norm * multiplier for name, norm in self._by_name(self._outcome.norms).items()
+        }
 
     @property
     def factors(self) -> dict[str, float]:
@@ -120,13 +126,30 @@ class Report:
     @property
     def nonfinite(self) -> list[str]:
         """The names of the gradients that held NaN or inf."""
-        if self._xp.to_host(self._outcome.screened) is None:
+        if self._xp.to_host(self._outcome.raw_norms) is None:
             raise TypeError(
                 "report.nonfinite and report.check() need values, and this Report is being traced. "
                 "Return it from the traced function and use it there, or read report.skipped."
             )
-        screened = self._by_name(self._outcome.screened)
-        return [name for name, norm in screened.items() if not math.isfinite(norm)]
+        raw_norms = self._by_name(self._outcome.raw_norms)
+        return [name for name, norm in raw_norms.items() if not math.isfinite(norm)]
+
+    @property
+    def update_ratio(self) -> float | None:
+        """The update's size over the weights', before `UpdateNorm`. `None` without that rule."""
+        update = getattr(self, "_update", None)
+        return None if update is None else self._scalar(update[0], float)
+
+    @property
+    def update_clipped(self) -> bool | None:
+        """Whether `UpdateNorm` shortened the update. `None` without that rule."""
+        update = getattr(self, "_update", None)
+        return None if update is None else self._scalar(update[1], bool)
+
+    @property
+    def explanation(self) -> Any:
+        """Why this step was bad, under `explain=`. `None` on any other step."""
+        return getattr(self, "_explanation", None)
 
     def metrics(self) -> dict[str, float]:
         """A flat dict of floats for a logger."""
@@ -148,13 +171,13 @@ class Report:
             return
         cause, guard = self._cause(), self._context.guard
         if guard.nonfinite == "raise":
-            raise NonFiniteGradientError(f"{cause} To skip such steps, use nonfinite='skip'.")
+            raise self._error(f"{cause} To skip such steps, use nonfinite='skip'.")
         if guard.max_skips is not None and count >= guard.max_skips:
-            raise NonFiniteGradientError(
+            raise self._error(
                 f"{cause} That makes {count} skipped in a row, and max_skips={guard.max_skips}: "
                 "the run is not training. Check the weights, the data and the learning rate."
             )
-        warn(f"{cause} gradclip skipped the step.", RuntimeWarning)
+        warn(self._explained(f"{cause} gradclip skipped the step."), RuntimeWarning)
 
     def __repr__(self) -> str:
         if type(self.step) is not int:
@@ -170,10 +193,22 @@ class Report:
         outcome = Outcome(*map(self._xp.to_host, self._outcome))
         return Report, (HOST, self._context, outcome, self._present)
 
+    def _error(self, message: str) -> NonFiniteGradientError:
+        error = NonFiniteGradientError(self._explained(message))
+        error.report = self
+        return error
+
+    def _explained(self, message: str) -> str:
+        return message if self.explanation is None else f"{message}\n{self.explanation}"
+
     def _cause(self) -> str:
         if names := self.nonfinite:
-            return f"Step {self.step} has NaN or inf in the gradient of {_listed(names)}."
-        return f"Step {self.step} has a norm beyond range, or a negative or NaN scheduled limit."
+            met = f" Backward met it at or after {names[-1]!r}." if len(names) > 1 else ""
+            return f"Step {self.step} has NaN or inf in the gradient of {_listed(names)}.{met}"
+        return (
+            f"Step {self.step} has a norm beyond range, a negative or NaN scheduled limit, or NaN "
+            "or inf on another rank."
+        )
 
     def _scalar(self, value: Array, kind: Callable[[Any], Any]) -> Any:
         if type(value) is kind:
@@ -192,5 +227,8 @@ class Report:
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + (f" and {more} more" if more > 0 else "")
+    """Backward spreads a NaN towards the first layer, so the last names are the telling ones."""
+    if len(names) <= _NAMES_SHOWN:
+        return ", ".join(map(repr, names))
+    shown = ", ".join(map(repr, names[: -_NAMES_SHOWN - 1 : -1]))
+    return f"{shown} and {len(names) - _NAMES_SHOWN} earlier ones"

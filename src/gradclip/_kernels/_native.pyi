@@ -26,7 +26,7 @@ class Table:
 
     An item is `None`, a `Span`, a buffer, a DLPack capsule, or an object with DLPack's C exchange
     API; any other raises `TypeError`. The caller keeps the memory alive, and sees to it that no
-    write meets a `tangled` tensor that it would harm. With `openmp`, work goes to the process's
+    write meets a `aliased` tensor that it would harm. With `openmp`, work goes to the process's
     OpenMP threads.
     """
 
@@ -38,11 +38,11 @@ class Table:
     def put(self, position: int, item: Any) -> None: ...
     def forget(self) -> None:
         """Drop the norms that were kept to answer the next `measure`."""
-    def tangled(self) -> list[int]:
+    def aliased(self) -> list[int]:
         """The tensors that are read-only, or may overlap themselves or another."""
     def measure(self, orders: Sequence[float]) -> list[tuple[np.ndarray, float, float]]: ...
     def total(self, order: float) -> tuple[float, float]:
-        """`(total, unit)` alone."""
+        """`(total, multiplier)` alone."""
     def scale(self, first: _Factor, second: _Factor, left_out: list[int]) -> list[int]: ...
     def clamp(self, low: float, high: float, left_out: list[int], measure: bool) -> list[int]: ...
     def zero_nonfinite(self, left_out: list[int]) -> list[int]: ...

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from gradclip._core.backend import Backend
 from gradclip._kernels import runtime, sharing
 from gradclip._kernels.spans import Span, Units, span_of, spans_of
+from gradclip._rules.namespace import HOST
 
 Factor = float | np.ndarray
 
 
-class Batch:
-    """Measures and changes gradients in place: the core's `Backend`, on the host.
+class Batch(Backend):
+    """Measures and changes gradients in place, on the host.
 
     A gradient is `None`, a NumPy array, a `Span`, or `(address, element count, dtype name)`.
     Gradients that share memory are each counted, and written once. Where one cannot be written as
@@ -30,6 +32,7 @@ class Batch:
     """
 
     __slots__ = ("_grads", "_replace", "_table", "_threads", "_weights")
+    xp = HOST
 
     def __init__(
         self,
@@ -46,39 +49,45 @@ class Batch:
     def measure(self, orders: Sequence[float]) -> list[tuple[np.ndarray, float, float]]:
         return self._table.measure(orders)
 
+    def total(self, order: float) -> tuple[float, float]:
+        return self._table.total(order)
+
     def scale(self, first: Factor, second: Factor) -> None:
         if type(first) is not float or type(second) is not float:
             first, second = _vectors(first, second, len(self._grads))
         elif first == 1 and second == 1:
             return
-        twins = self._untangle(_scaling, first, second)
+        twins = self._unalias(_scaling, first, second)
         self._finish(self._table.scale(first, second, twins), twins)
 
     def clamp(
         self, low: float, high: float, selected: Sequence[bool] | None, *, measure: bool = True
     ) -> bool:
-        """As `Backend.clamp`. With `measure=False` the new norms are not taken on the way."""
         if not low <= high:
             raise ValueError(f"The low bound must not exceed the high one, but got {low}, {high}.")
         left_out = [] if selected is None else self._left_out(selected)
-        twins = self._untangle(_selection, selected)
+        twins = self._unalias(_selection, selected)
         changed = self._table.clamp(float(low), float(high), left_out + twins, measure)
         return self._finish(changed, twins)
 
     def zero_nonfinite(self) -> None:
-        twins = self._untangle(_selection, None)
+        twins = self._unalias(_selection, None)
         self._finish(self._table.zero_nonfinite(twins), twins)
 
     def measure_units(self, units: Sequence[Units | None]) -> tuple[np.ndarray, np.ndarray, float]:
         units = self._present(units)
         weights = self._weights_for(units)
-        of_weights, weight_unit = self._open(weights).measure_units(units)
-        of_grads, unit = self._table.measure_units(units)  # last, for a write to find them cached
+        of_weights, weight_multiplier = self._open(weights).measure_units(units)
+        of_grads, multiplier = self._table.measure_units(
+            units
+        )  # last, for a write to find them cached
         if len(of_weights) != len(of_grads):
             raise ValueError("Each weight must have the shape of its gradient.")
-        if weight_unit != 1:
-            of_weights = np.minimum(of_weights, sys.float_info.max / weight_unit) * weight_unit
-        return of_grads, of_weights, unit
+        if weight_multiplier != 1:
+            of_weights = (
+                np.minimum(of_weights, sys.float_info.max / weight_multiplier) * weight_multiplier
+            )
+        return of_grads, of_weights, multiplier
 
     def scale_units(self, units: Sequence[Units | None], first: Factor, second: Factor) -> None:
         units = self._present(units)
@@ -91,7 +100,7 @@ class Batch:
                 return None
             return units[i], self._table.span(i), firsts[own].tobytes(), seconds[own].tobytes()
 
-        twins = self._untangle(write)
+        twins = self._unalias(write)
         self._finish(self._table.scale_units(units, firsts, seconds, twins), twins)
 
     # What a framework's subclass may override.
@@ -122,12 +131,12 @@ class Batch:
     def _wrote(self, positions: list[int]) -> None:
         """Told which gradients a write has changed."""
 
-    def _untangle(self, write: Callable[..., Hashable | None], *arguments: Any) -> list[int]:
+    def _unalias(self, write: Callable[..., Hashable | None], *arguments: Any) -> list[int]:
         """Copy what cannot be written in place. Return the positions that others' writes cover."""
-        tangled = self._table.tangled()
-        if not tangled:
-            return tangled
-        spans = {i: Span(*self._table.span(i)) for i in tangled}
+        aliased = self._table.aliased()
+        if not aliased:
+            return aliased
+        spans = {i: Span(*self._table.span(i)) for i in aliased}
         copies, twins = sharing.plan(spans, lambda i: write(i, *arguments))
         if copies:
             self._make_private(copies)

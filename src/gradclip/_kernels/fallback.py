@@ -60,7 +60,7 @@ class Table:
     def forget(self) -> None:
         pass
 
-    def tangled(self) -> list[int]:
+    def aliased(self) -> list[int]:
         spans = {i: tensor.span for i, tensor in self._others([]) if tensor.stored.size}
         return [
             i
@@ -76,9 +76,9 @@ class Table:
         results = []
         for p in orders:
             each = [_norm(tensor, p) if tensor else Decimal(0) for tensor in self._tensors]
-            unit = _unit(_join([norm for norm in each if norm.is_finite()], p))
-            floats = np.array([_in_units(norm, unit) for norm in each], dtype=float)
-            results.append((floats, _in_units(_join(each, p), unit), unit))
+            multiplier = _multiplier(_join([norm for norm in each if norm.is_finite()], p))
+            floats = np.array([_in_multiples(norm, multiplier) for norm in each], dtype=float)
+            results.append((floats, _in_multiples(_join(each, p), multiplier), multiplier))
         return results
 
     def total(self, order: float) -> tuple[float, float]:
@@ -190,14 +190,14 @@ def _join(norms: list[Decimal], p: float) -> Decimal:
     return largest * (powers.sqrt() if p == 2 else powers ** (1 / Decimal(p)))
 
 
-def _unit(total: Decimal) -> float:
+def _multiplier(total: Decimal) -> float:
     if math.isfinite(total):
         return 1.0
     return 2.0 ** math.ceil(min(float((total / _LARGEST).ln()) / math.log(2) + 1, 1023))
 
 
-def _in_units(norm: Decimal, unit: float) -> float:
-    return float(min(norm / Decimal(unit), _LARGEST) if norm.is_finite() else norm)
+def _in_multiples(norm: Decimal, multiplier: float) -> float:
+    return float(min(norm / Decimal(multiplier), _LARGEST) if norm.is_finite() else norm)
 
 
 def _clamp(tensor: Elements, low: float, high: float) -> bool:

@@ -1,13 +1,15 @@
 """Plans a write to gradients that share memory, so that each is changed exactly once."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import numpy as np
 
-from gradclip._kernels.spans import Span
+from gradclip._kernels.spans import STORAGE, Span
 
 # Deciding whether strided arrays meet is NP-hard. Past this much work, assume that they do.
 _MOST_WORK = 100_000
+_MOST_COMPARED = 64  # and past this many in one cluster, where pairs would take quadratic time
 
 
 def plan(
@@ -22,24 +24,32 @@ def plan(
     for cluster in clusters(spans):
         writes = {i: write(i) for i in cluster}
         kept = [i for i in cluster if writes[i] is None]
+        written: set[Hashable] = set()
         for i in (i for i in cluster if writes[i] is not None):
             span = spans[i]
+            key = writes[i], span.dtype, span.extent(), tuple(span.steps())
             if not span.writable or span.may_repeat():
                 copies.append(i)
-            elif any(writes[k] == writes[i] and _same(spans[k], span) for k in kept):
+            elif key in written:
                 twins.append(i)
-            elif any(_meet(spans[k], span) for k in kept):
+            elif len(kept) > _MOST_COMPARED or any(_meet(spans[k], span) for k in kept):
                 copies.append(i)
             else:
                 kept.append(i)
+                written.add(key)
     return copies, twins
 
 
 def clusters(spans: Mapping[int, Span]) -> Iterator[list[int]]:
-    """Group positions whose ranges of addresses overlap."""
+    """Group the positions whose memory may meet."""
+    for cluster in _overlapping({i: span.extent() for i, span in spans.items()}):
+        yield from _overlapping(_within_a_row({i: spans[i] for i in cluster}))
+
+
+def _overlapping(ranges: Mapping[int, tuple[int, int]]) -> Iterator[list[int]]:
     cluster: list[int] = []
     end = 0
-    for (first, last), i in sorted((span.extent(), i) for i, span in spans.items()):
+    for (first, last), i in sorted((limits, i) for i, limits in ranges.items()):
         if cluster and first >= end:
             yield sorted(cluster)
             cluster = []
@@ -49,8 +59,18 @@ def clusters(spans: Mapping[int, Span]) -> Iterator[list[int]]:
         yield sorted(cluster)
 
 
-def _same(a: Span, b: Span) -> bool:
-    return a.dtype == b.dtype and a.extent() == b.extent() and a.steps() == b.steps()
+def _within_a_row(spans: Mapping[int, Span]) -> dict[int, tuple[int, int]]:
+    """The bytes that each takes of a row, which tells the columns of one matrix apart."""
+    steps = {i: span.steps() for i, span in spans.items()}
+    row = math.gcd(*(own[-1][0] for own in steps.values() if own)) or 1
+    start, ranges = min(span.extent()[0] for span in spans.values()), {}
+    for i, span in spans.items():
+        first = (span.extent()[0] - start) % row
+        reach = sum((n - 1) * stride for stride, n in steps[i] if stride % row)
+        ranges[i] = first, first + reach + STORAGE[span.dtype].itemsize
+    return (
+        ranges if all(last <= row for _, last in ranges.values()) else dict.fromkeys(spans, (0, 1))
+    )
 
 
 def _meet(a: Span, b: Span) -> bool:

@@ -1,6 +1,6 @@
 """Rules that set their own limit from the norms that they have seen.
 
-Spreads are kept as standard deviations and never as variances, whose squares would leave float32's
+The history holds standard deviations and never variances, whose squares would leave float32's
 range long before the norms do.
 """
 
@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from gradclip._rules import checks
-from gradclip._rules.base import PER_TENSOR, Decision, History, NormRule
+from gradclip._rules.base import PER_TENSOR, Decision, History, Needs, NormRule
 from gradclip._rules.namespace import Array, Namespace
 from gradclip._rules.norms import Norms
 from gradclip._rules.schedules import Limit, checked_limit
@@ -157,6 +157,8 @@ class AdaGC(NormRule):
     beta: float = 0.99
     warmup: int = 100
     limit: Limit = 1.0
+
+    _needs = Needs.TOTAL | Needs.EACH
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from gradclip._rules import checks
-from gradclip._rules.base import Rule
+from gradclip._rules.base import Needs, Rule
 from gradclip._rules.namespace import Array, Namespace
 from gradclip._rules.norms import Scale, shrink
 from gradclip._rules.schedules import Limit, Piecewise
@@ -36,6 +36,7 @@ class AGC(Rule):
     floor: float = 1e-3
     unit_axis: int | None = None
 
+    _needs = Needs.ELEMENTS | Needs.WEIGHTS
     _scheduled: ClassVar[str] = "ratio"
 
     def __post_init__(self) -> None:

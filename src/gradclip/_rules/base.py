@@ -1,5 +1,6 @@
 """What every rule is: a frozen value with a selection, and a pure decision."""
 
+import enum
 from collections.abc import Callable, Iterator
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple, TypeAlias
@@ -15,6 +16,16 @@ PER_TENSOR = -1
 """As a length in `Rule._shapes`: one entry for each tensor, saved under the tensor's name."""
 
 
+class Needs(enum.Flag):
+    """What a rule has to see. A step does no more work than its rules need."""
+
+    TOTAL = enum.auto()  # the joint norm of the selected gradients
+    EACH = enum.auto()  # the norm of each gradient
+    ELEMENTS = enum.auto()  # the gradients themselves, which it then writes
+    WEIGHTS = enum.auto()
+    UPDATE = enum.auto()  # what the optimizer adds to the weights
+
+
 class Decision(NamedTuple):
     scale: Scale | None
     history: History
@@ -26,6 +37,7 @@ class Rule:
     only: Selector = field(default=None, kw_only=True)
     exclude: Selector = field(default=None, kw_only=True)
 
+    _needs: ClassVar[Needs]
     _scheduled: ClassVar[str] = "limit"
     """The argument that may be a schedule. The core works out its value for each step."""
 
@@ -59,6 +71,8 @@ class Rule:
 
 class NormRule(Rule):
     """A rule that needs only the norm of each tensor. Several in a row share one pass."""
+
+    _needs = Needs.TOTAL
 
     @property
     def _order(self) -> float:

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from gradclip._rules import checks
-from gradclip._rules.base import Decision, History, NormRule, Rule
+from gradclip._rules.base import Decision, History, Needs, NormRule, Rule
 from gradclip._rules.namespace import Array, Namespace
 from gradclip._rules.norms import Norms
 from gradclip._rules.schedules import Limit, checked_limit
@@ -50,6 +50,8 @@ class TensorNorm(_FixedNorm):
     {'a': 0.25, 'b': 1.0}
     """
 
+    _needs = Needs.EACH
+
     def _decide(self, xp: Namespace, norms: Norms, limit: Array, history: History) -> Decision:
         return Decision(norms.clip_each(limit), history)
 
@@ -72,6 +74,8 @@ class Value(Rule):
     _: KW_ONLY
     low: float | None = None
     high: float | None = None
+
+    _needs = Needs.ELEMENTS
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -5,6 +5,7 @@ therefore runs unchanged on Python floats, on a device without a sync, and under
 the methods below it may use arithmetic, `abs`, comparisons, `&`, `|` and constant slices.
 """
 
+import contextlib
 import math
 import sys
 from collections.abc import Sequence
@@ -46,6 +47,10 @@ class Namespace:
     def to_host(self, x: Array) -> "np.ndarray | None":
         """Read a value, or return `None` if it is being traced and has none yet."""
         return np.asarray(x)
+
+    def lasting(self) -> Any:
+        """A context in which to make arrays that later steps will write to."""
+        return contextlib.nullcontext()
 
     def where(self, condition: Array, a: Array, b: Array) -> Array:
         return self.ops.where(condition, a, b)

@@ -22,8 +22,8 @@ class Scale(NamedTuple):
             xp.where(condition, self.root, other.root),
         )
 
-    def stages(self, xp: Namespace) -> tuple[Array, Array]:
-        """Two multipliers that do not underflow. The second is 1 unless one would."""
+    def pair(self, xp: Namespace) -> tuple[Array, Array]:
+        """Two factors that do not underflow. The second is 1 unless one would."""
         small = self.factor < xp.tiny
         if small is False:
             return self.factor, 1.0
@@ -38,21 +38,21 @@ def no_scale(xp: Namespace) -> Scale:
     return Scale(one, one)
 
 
-def shrink(xp: Namespace, limit: Array, norm: Array, unit: Array = 1.0) -> Scale:
-    """`limit / (norm * unit)` where that is below 1, else exactly 1. There is no epsilon."""
-    over = norm * unit > limit
+def shrink(xp: Namespace, limit: Array, norm: Array, multiplier: Array = 1.0) -> Scale:
+    """`limit / (norm * multiplier)` where that is below 1, else exactly 1. There is no epsilon."""
+    over = norm * multiplier > limit
     if over is False:
         return _UNCHANGED
     if over is not True:
         limit, norm = xp.where(over, limit, 1.0), xp.where(over, norm, 1.0)
-        unit = xp.where(over, unit, xp.number(1.0))
-    root = xp.sqrt(limit) / xp.raw_sqrt(norm) / xp.raw_sqrt(unit)
-    return Scale(limit / norm / unit, root)
+        multiplier = xp.where(over, multiplier, xp.number(1.0))
+    root = xp.sqrt(limit) / xp.raw_sqrt(norm) / xp.raw_sqrt(multiplier)
+    return Scale(limit / norm / multiplier, root)
 
 
-def is_plain(xp: Namespace, limit: float, unit: Array = 1.0) -> bool:
+def is_plain(xp: Namespace, limit: float, multiplier: Array = 1.0) -> bool:
     """Whether `plain_factor` may stand in for `shrink`. It reads no array."""
-    return isinstance(unit, (int, float)) and unit == 1 and xp.tiny <= limit <= xp.huge
+    return isinstance(multiplier, (int, float)) and multiplier == 1 and xp.tiny <= limit <= xp.huge
 
 
 def plain_factor(
@@ -63,44 +63,46 @@ def plain_factor(
 
 
 class Norms:
-    """The p-norm of each tensor and of all together, in multiples of `unit` (see `Backend`)."""
+    """The p-norm of each tensor and of all together, over `multiplier` (see `Backend.measure`)."""
 
-    __slots__ = ("_each", "_total", "_unit", "p", "xp")
+    __slots__ = ("_each", "_multiplier", "_total", "p", "xp")
 
-    def __init__(self, xp: Namespace, p: float, each: Array, total: Array, unit: Array) -> None:
-        self.xp, self.p, self._each, self._total, self._unit = xp, p, each, total, unit
+    def __init__(
+        self, xp: Namespace, p: float, each: Array, total: Array, multiplier: Array
+    ) -> None:
+        self.xp, self.p, self._each, self._total, self._multiplier = xp, p, each, total, multiplier
 
     @property
     def each(self) -> Array:
         """A norm for each tensor. One beyond the float range reads as the largest float."""
-        return self.xp.minimum(self._each * self._unit, self.xp.huge)
+        return self.xp.minimum(self._each * self._multiplier, self.xp.huge)
 
     @property
     def total(self) -> Array:
-        return self.xp.minimum(self._total * self._unit, self.xp.huge)
+        return self.xp.minimum(self._total * self._multiplier, self.xp.huge)
 
     def clip_each(self, limit: Array) -> Scale:
-        return shrink(self.xp, limit, self._each, self._unit)
+        return shrink(self.xp, limit, self._each, self._multiplier)
 
     def clip_total(self, limit: Array) -> Scale:
-        return shrink(self.xp, limit, self._total, self._unit)
+        return shrink(self.xp, limit, self._total, self._multiplier)
 
     def raw(self) -> tuple[Array, Array, Array]:
-        return self._each, self._total, self._unit
+        return self._each, self._total, self._multiplier
 
     def select(self, mask: Array) -> "Norms":
         """The norms with 0 for every tensor outside `mask`."""
         return self._with(self.xp.where(mask, self._each, 0.0))
 
     def scaled(self, scale: Scale) -> "Norms":
-        first, second = scale.stages(self.xp)
+        first, second = scale.pair(self.xp)
         each = self._each * first * second
         if getattr(first, "shape", ()) == ():
-            return Norms(self.xp, self.p, each, self._total * first * second, self._unit)
+            return Norms(self.xp, self.p, each, self._total * first * second, self._multiplier)
         # Summing again could move the last bit of a total that no factor touched.
         shrunk = self._with(each)
         shrunk._total = self.xp.where(self.xp.any(first < 1), shrunk._total, self._total)
         return shrunk
 
     def _with(self, each: Array) -> "Norms":
-        return Norms(self.xp, self.p, each, self.xp.norm(each, self.p), self._unit)
+        return Norms(self.xp, self.p, each, self.xp.norm(each, self.p), self._multiplier)

@@ -58,8 +58,8 @@ def as_rules(rules: Rules) -> tuple[Rule, ...]:
     for item in rules if isinstance(rules, (list, tuple)) else [rules]:
         if isinstance(item, str):
             found += as_rules(parse(item))
-        elif isinstance(item, Rule):
-            found.append(item)
+        elif type(item) in _CALLS.values():
+            found.append(item)  # type: ignore[arg-type]
         else:
             raise _NotARule(_not_a_rule(item))
     return tuple(found)
@@ -94,6 +94,12 @@ def _not_a_rule(item: Any) -> str:
         return (
             f"rules cannot be the bare number {item!r}, which does not say what it limits. "
             f"For the usual clip write GlobalNorm({item!r})."
+        )
+    if isinstance(item, Rule):
+        return (
+            f"rules holds a {type(item).__name__}, which is a subclass of a rule. Rules cannot be "
+            "extended: the fast paths and the saved text would pass over what it changes. Use the "
+            "rule itself, with a function of the step as its limit if that must vary."
         )
     if isinstance(item, type) and issubclass(item, Rule):
         return f"rules holds the class {item.__name__}. Call it: {item.__name__}(...)."

@@ -92,7 +92,7 @@ class TracedBackend:
         xp = self.xp
         if not self.now:
             return list(self.grads)
-        done = self._rounded() if scale is None else self._scaled(*scale.stages(xp), narrow=True)
+        done = self._rounded() if scale is None else self._scaled(*scale.pair(xp), narrow=True)
 
         def zeroed() -> dict[int, Parts]:
             return {i: tuple(xp.where(zero, 0.0, x) for x in parts) for i, parts in done.items()}

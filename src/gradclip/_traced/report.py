@@ -29,12 +29,19 @@ def blank(count: int) -> Packed:
 
 def packed(xp: Ops, result: Result, present: Sequence[bool]) -> Packed:
     state, seen = result.state, result.outcome
-    figures = (seen.norm, seen.norm_after, seen.clipped, seen.skipped, seen.unit, len(present) + 1)
+    figures = (
+        seen.norm,
+        seen.norm_after,
+        seen.clipped,
+        seen.skipped,
+        seen.multiplier,
+        len(present) + 1,
+    )
     factors = xp.array([0.0] * len(present)) + seen.factors
     return Packed(
         xp.stack([state.step, state.skips_in_a_row, state.nonfinite_in_a_row]),
         xp.stack([xp.array(x) for x in figures]),
-        xp.stack([seen.norms, factors, seen.screened, xp.array(list(map(float, present)))]),
+        xp.stack([seen.norms, factors, seen.raw_norms, xp.array(list(map(float, present)))]),
     )
 
 
@@ -130,7 +137,7 @@ def _outcome(packed: Packed) -> Outcome:
         skips_in_a_row=counters[..., 1],
         nonfinite_in_a_row=counters[..., 2],
         norms=table[..., 0, :],
-        unit=figures[..., 4],
+        multiplier=figures[..., 4],
         factors=table[..., 1, :],
-        screened=table[..., 2, :],
+        raw_norms=table[..., 2, :],
     )

@@ -73,7 +73,7 @@ def _distinct(arrays: Any) -> list[Any]:
 def _scale(xp: Namespace, backend: Any, limit: float, total: Array, unit: float) -> None:
     """As in Gluon, a NaN reaches every array, and inf gives a factor of 0."""
     if limit != math.inf:
-        first, second = shrink(xp, xp.number(limit), total, unit).stages(xp)
+        first, second = shrink(xp, xp.number(limit), total, unit).pair(xp)
         backend.scale(xp.where(total != total, total, first), second)
 
 

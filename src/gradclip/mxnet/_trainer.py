@@ -9,8 +9,9 @@ from typing import Any
 from mxnet import gluon, nd
 
 from gradclip._core import state as states
+from gradclip._core.ledger import Ledger, Stateful
 from gradclip._core.options import MAX_SKIPS, Guard, LogPath, NonFinite
-from gradclip._core.runner import Runner
+from gradclip._core.plan import needs_weights
 from gradclip._rules import checks
 from gradclip._rules.namespace import HOST
 from gradclip._rules.text import Rules
@@ -23,7 +24,7 @@ _KEY = "gradclip"
 _SCALER = "_amp_loss_scaler"
 
 
-class Trainer(Runner, gluon.Trainer):
+class Trainer(Stateful, gluon.Trainer):
     """A `gluon.Trainer` that applies `rules` in each update, and skips one that holds NaN or inf.
 
     Limits and Reports are of the gradient that the optimizer uses: summed over the contexts, and
@@ -61,13 +62,13 @@ class Trainer(Runner, gluon.Trainer):
         log: LogPath = None,
         log_every: int | None = None,
     ) -> None:
-        Runner.__init__(self, rules, Guard(nonfinite, max_skips), log, log_every)
+        self._ledger = Ledger(rules, Guard(nonfinite, max_skips), log, log_every)
         listed = params.collect_params() if isinstance(params, gluon.Block) else params
         gluon.Trainer.__init__(
             self, listed, optimizer, optimizer_params, kvstore, compression_params, False
         )
         self._entries = entries_of(params)
-        self._bind(self._entries)
+        self._ledger.bind(self._entries)
         self._ranks_known = self._summed = False
         self._refuse_own_clip()
         self._refuse_update_on_kvstore(update_on_kvstore, getattr(kvstore, "type", kvstore))
@@ -93,7 +94,7 @@ class Trainer(Runner, gluon.Trainer):
 
     def save_states(self, fname: Any) -> None:
         """Save the optimizer's state and the rules'."""
-        saved = self.state_dict() | {"names": self._plan.context.names}
+        saved = self.state_dict() | {"names": self._ledger.plan.context.names}
         setattr(self.optimizer, _KEY, json.dumps(saved))
         try:
             super().save_states(fname)
@@ -107,7 +108,7 @@ class Trainer(Runner, gluon.Trainer):
         try:
             super().load_states(fname)
             if (text := self.optimizer.__dict__.pop(_KEY, None)) is not None:
-                self.load_state_dict(_renamed(text, self._plan.context.names))
+                self.load_state_dict(_renamed(text, self._ledger.plan.context.names))
         except Exception:
             self._optimizer, self._updaters = before
             raise
@@ -166,17 +167,19 @@ class Trainer(Runner, gluon.Trainer):
             )
         params = self._trained()
         grads = [param and param.list_grad()[0] for param in params]
-        result = self._decide(HOST, backend := self._open(params, grads), 1 / float(rescale))
-        report = self._accept(result, [param is not None for param in params])
+        result = self._ledger.decide(backend := self._open(params, grads), 1 / float(rescale))
+        report = self._ledger.accept(result, [param is not None for param in params])
         self._summed = False
         if report.skipped:
             _mark(params, fresh=False)  # as an update leaves them
         else:
             if result.scale is not None:
-                backend.scale(*result.scale.stages(HOST))
+                backend.scale(*result.scale.pair(HOST))
             if len(self._contexts) > 1 and (report.clipped or report.nonfinite):
                 _share(params)
-        self._settle(report)
+        if getattr(self._kvstore, "rank", 0):  # only the first worker logs
+            self._ledger.listeners.clear()
+        self._ledger.announce(report)
         return report.skipped
 
     def _trained(self) -> list[Any]:
@@ -185,21 +188,20 @@ class Trainer(Runner, gluon.Trainer):
         if not self._ranks_known:  # a deferred shape is settled by the first forward pass
             ranks = [len(param.shape or ()) for param in params]
             self._entries = [e._replace(rank=n) for e, n in zip(self._entries, ranks, strict=True)]
-            self._bind(self._entries)
+            self._ledger.bind(self._entries)
             self._ranks_known = all(param.shape is not None for param in params)
         return [param if _is_fresh(param) else None for param in params]
 
     def _open(self, params: list[Any], grads: list[Any]) -> Any:
         weights = (
-            [param and param.list_data()[0] for param in params] if self._needs_weights else []
+            [param and param.list_data()[0] for param in params]
+            if needs_weights(self._ledger.rules)
+            else []
         )
-        codes, on_gpu = _memory.survey(grads, self._plan.context.names)
+        codes, on_gpu = _memory.survey(grads, self._ledger.plan.context.names)
         if on_gpu:
             return DeviceGradients(grads, weights)
         return _memory.HostGradients(grads, codes, weights)
-
-    def _writes_log(self) -> bool:
-        return getattr(self._kvstore, "rank", 0) == 0
 
     def _refuse_own_clip(self) -> None:
         if (limit := _own_limit(self.optimizer)) is not None:

@@ -7,14 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Module, Parameter
+from torch.nn import Module
 
 from gradclip._kernels import runtime
+from gradclip.torch._idle import IdleCount, looks_like_gradient
+from gradclip.torch._refusals import refuse_hidden_shards
+from gradclip.torch._sharded import any_sharded, is_distributed
 
 Parameters = Tensor | Module | Iterable[Any]
+Grads = list[Tensor | None]
+
+# By first parameter. Any gradient clears it, as a loop that clips each expert will find some.
+_idle: dict[int, IdleCount] = {}
 
 
-def gather(parameters: Parameters, stacklevel: int) -> tuple[list[Any], list[Tensor | None]]:
+def gather(parameters: Parameters, stacklevel: int) -> tuple[list[Any], Grads]:
     """Return each parameter once, and its gradient, or an empty list if none has one.
 
     `stacklevel` is as in the caller's warnings.
@@ -27,11 +34,16 @@ def gather(parameters: Parameters, stacklevel: int) -> tuple[list[Any], list[Ten
     if grads is None:  # not a plain list of distinct parameters
         params = list({id(p): p for p in _flatten(params)}.values())
         grads = [p.grad for p in params]
+    compiling = is_dynamo_compiling()
+    if not compiling and params and (is_distributed() or getattr(params[0], "__dict__", None)):
+        refuse_hidden_shards([params[0], params[-1]])  # a library marks all that it takes over
     for grad in grads:
         if grad is not None:
+            if not compiling and _idle:
+                _idle.clear()
             return params, grads
-    if (mistake := _mistake(parameters, params)) and not torch.compiler.is_compiling():
-        warnings.warn(mistake, stacklevel=stacklevel + 1)
+    if not torch.compiler.is_compiling():
+        _warn_of_no_gradient(parameters, params, stacklevel + 1)
     return params, []
 
 
@@ -69,22 +81,19 @@ def _refusal(item: Any) -> TypeError:
     )
 
 
-def _mistake(parameters: Parameters, params: list[Any]) -> str | None:
-    """Why there may be no gradient to clip, where that is unlikely to be meant."""
+def _warn_of_no_gradient(parameters: Parameters, params: list[Any], stacklevel: int) -> None:
     if not params and isinstance(parameters, Iterator):
-        return (
+        mistake = (
             "`parameters` is an empty generator, so nothing was clipped. A generator is spent "
             "after one use: call model.parameters() each time, or keep a list."
         )
-    if params and all(map(_looks_like_gradient, params)):
-        return (
+    elif params and all(map(looks_like_gradient, params)):
+        mistake = (
             "`parameters` seems to hold gradients, as none is a parameter or has a `.grad`, so "
             "nothing was clipped. Pass the parameters themselves."
         )
-    return None
-
-
-def _looks_like_gradient(item: Any) -> bool:
-    if not isinstance(item, Tensor) or isinstance(item, Parameter):
-        return False
-    return not (item.requires_grad and item.is_leaf)
+    else:
+        if params and not (is_distributed() and any_sharded(params)):  # another rank may have some
+            _idle.setdefault(id(params[0]), IdleCount()).note(False, params)
+        return
+    warnings.warn(mistake, stacklevel=stacklevel + 1)

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
+from gradclip._core.ledger import Ledger
 from gradclip._core.options import Guard, LogPath, NonFinite
 from gradclip._core.report import Report
-from gradclip._core.runner import Runner
 from gradclip._rules.text import Rules, as_rules
 from gradclip.torch._attach import AttachedClipper, attach
 from gradclip.torch._engines import checked_engine
@@ -27,7 +27,7 @@ class Attacher:
         split_over: Any,
     ) -> None:
         self._rules = as_rules(rules)
-        Runner(self._rules, Guard(nonfinite, max_skips), log, log_every)  # to fail on this line
+        Ledger(self._rules, Guard(nonfinite, max_skips), log, log_every)  # to fail on this line
         self._options: dict[str, Any] = {
             "nonfinite": nonfinite,
             "max_skips": max_skips,

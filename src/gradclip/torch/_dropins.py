@@ -2,21 +2,22 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradclip._core.backend import Backend
+from gradclip._core.short_paths import shrink_to
 from gradclip._rules import checks
 from gradclip._rules.namespace import Array
-from gradclip._rules.norms import shrink
-from gradclip.torch._arguments import Parameters, gather
-from gradclip.torch._device.dropins import norm_on_device, shrink_on_device
-from gradclip.torch._engines import Gradients, open_gradients
-from gradclip.torch._forms import SPARSE_LAYOUTS, Sparse
-from gradclip.torch._native import CpuGradients, cpu_scalar
-from gradclip.torch._sharded import any_sharded, is_distributed, warn_of_local_norm
+from gradclip.torch import _sharded
+from gradclip.torch._arguments import Grads, Parameters, gather
+from gradclip.torch._engines import open_gradients
+from gradclip.torch._native import cpu_scalar
+from gradclip.torch._sharded import any_sharded, is_distributed
+from gradclip.torch._sparse import SPARSE_LAYOUTS, Sparse
 
 _LARGEST = {False: torch.finfo(torch.float32).max, True: torch.finfo(torch.float64).max}
 
@@ -51,14 +52,7 @@ def clip_grad_norm_(
     """
     limit, order = _limit("max_norm", max_norm), _order(norm_type)
     params, grads = gather(parameters, stacklevel=2)
-    if is_distributed() and any_sharded(params):
-        return _across_ranks().clip_norm(params, grads, limit, order, error_if_nonfinite)
-    if not grads:
-        return torch.zeros((), dtype=torch.float32)
-    backend = open_gradients(grads, params)
-    total, unit = _measure(backend, grads, order, error_if_nonfinite)
-    _shrink(backend, limit, total, unit)
-    return _as_tensor(backend, grads, total, unit)
+    return _norm(_run(_clip_norm, params, grads, limit, order, error_if_nonfinite))
 
 
 def clip_grad_norm(
@@ -98,12 +92,8 @@ def clip_grad_value_(
     """
     limit = _limit("clip_value", clip_value)
     params, grads = gather(parameters, stacklevel=2)
-    if limit != math.inf and is_distributed() and any_sharded(params):
-        return _across_ranks().clip_value(params, grads, limit)
-    if not grads or limit == math.inf:
-        return
-    backend: Any = open_gradients(grads, params)
-    backend.clamp(0.0 - limit, limit, None, measure=False)
+    if limit != math.inf:
+        _run(_clamp, params, grads, limit)
 
 
 def get_total_norm(
@@ -121,17 +111,12 @@ def get_total_norm(
     """
     order = _order(norm_type)
     listed = [tensors] if isinstance(tensors, Tensor) else [t for t in tensors if t is not None]
-    if not listed:
-        return torch.zeros((), dtype=torch.float32)
     for tensor in listed:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"tensors must hold only tensors, but found {type(tensor).__name__!r}.")
-    if is_distributed():
-        if any_sharded(listed):
-            return _across_ranks().total_norm(listed, order, error_if_nonfinite)
-        warn_of_local_norm(listed)
-    backend = open_gradients(listed, None)
-    return _as_tensor(backend, listed, *_measure(backend, listed, order, error_if_nonfinite))
+    if is_distributed() and not any_sharded(listed):
+        _sharded.warn_of_local_norm(listed)
+    return _norm(_run(_clip_norm, None, listed, math.inf, order, error_if_nonfinite))
 
 
 def clip_grads_with_norm_(
@@ -153,26 +138,63 @@ def clip_grads_with_norm_(
         shape = tuple(total_norm.shape)
         raise ValueError(f"total_norm must be one number, but got a tensor of shape {shape}.")
     params, grads = gather(parameters, stacklevel=2)
-    if is_distributed():
-        if any_sharded([total_norm]):  # as torch's get_total_norm leaves it
-            total_norm = total_norm.full_tensor()  # type: ignore[attr-defined]
-        if any_sharded(params):
-            return _across_ranks().clip_with_norm(params, grads, limit, total_norm)
-    if grads:
-        _shrink_to(open_gradients(grads, params), limit, total_norm)
+    if is_distributed() and any_sharded([total_norm]):  # as torch's get_total_norm leaves it
+        total_norm = total_norm.full_tensor()  # type: ignore[attr-defined]
+    _run(_clip_with_norm, params, grads, limit, total_norm)
 
 
-def _across_ranks() -> Any:
-    from gradclip.torch._sharded import dropins  # it imports DTensor, which takes a second
+def _run(action: Callable[..., Any], params: Any, grads: Grads, *arguments: Any) -> Any:
+    """The one ending: open the backend that suits the gradients, and act on it."""
+    if is_distributed() and any_sharded(grads if params is None else params):
+        return _run_across_ranks(action, params, grads, *arguments)
+    return action(open_gradients(grads, params), grads, *arguments) if grads else None
 
-    return dropins
+
+@torch._disable_dynamo  # torch.compiler.disable would import the compiler at once
+def _run_across_ranks(
+    action: Callable[..., Any], params: Any, grads: Grads, *arguments: Any
+) -> Any:
+    """A rank with no gradient still joins the collective, and raises only after it."""
+    backend = _sharded.open_shards(params, grads)
+    if action is _clip_norm:
+        return _sharded.like_a_dtensor(action(backend, None, *arguments))
+    backend.check()
+    return action(backend, None, *arguments)
 
 
-def _shrink_to(backend: Gradients, limit: float, total_norm: Any) -> None:
+def _clip_norm(
+    backend: Backend, grads: Grads | None, limit: float, order: float, must_be_finite: bool
+) -> Tensor:
+    xp: Any = backend.xp
+    total, multiplier = backend.total(order) if order > 0 else _improper_norm(xp, grads, order)
+    if must_be_finite and not xp.isfinite(total):
+        raise RuntimeError(
+            f"The total norm of order {order} for gradients from `parameters` is non-finite, as a "
+            "gradient holds NaN or inf. Nothing was clipped. To scale by that norm all the same, "
+            "pass `error_if_nonfinite=False`."
+        )
+    shrink_to(backend, limit, total, multiplier)
+    # A norm beyond its dtype reads as the largest number, since inf means a fault.
+    wide = backend.wide
+    if not xp.eager:
+        return xp.norm_as(total, multiplier, torch.float64 if wide else torch.float32)
+    norm = total * multiplier
+    return cpu_scalar(_LARGEST[wide] if _LARGEST[wide] < norm and total < math.inf else norm, wide)
+
+
+def _clamp(backend: Backend, _: Any, limit: float) -> None:
+    backend.clamp(0.0 - limit, limit, None, measure=False)
+
+
+def _clip_with_norm(backend: Backend, _: Any, limit: float, total_norm: Any) -> None:
     total: Any = total_norm.detach().reshape(()) if isinstance(total_norm, Tensor) else total_norm
     if backend.xp.eager or not isinstance(total, Tensor):
         total = checks.number("total_norm", total, "a norm, so not negative", lambda x: not x < 0)
-    _shrink(backend, limit, backend.xp.number(total), 1.0)
+    shrink_to(backend, limit, backend.xp.number(total), 1.0)
+
+
+def _norm(found: Tensor | None) -> Tensor:
+    return torch.zeros((), dtype=torch.float32) if found is None else found
 
 
 def _limit(name: str, value: Any) -> float:
@@ -189,60 +211,13 @@ def _order(norm_type: Any) -> float:
     return checks.number("norm_type", norm_type, wanted, lambda p: not math.isnan(p))
 
 
-def _measure(
-    backend: Gradients, grads: Sequence[Tensor | None], order: float, must_be_finite: bool
-) -> tuple[Array, Array]:
-    if order <= 0:
-        total, unit = backend.xp.array(_improper_norm(grads, order)), 1.0
-    elif isinstance(backend, CpuGradients):
-        total, unit = backend.total(order)
-    else:
-        ((_, total, unit),) = backend.measure([order])
-    if must_be_finite:
-        _require_finite(backend, total, order)
-    return total, unit
-
-
-def _require_finite(backend: Gradients, total: Array, order: float) -> None:
-    if not backend.xp.isfinite(total):
-        raise RuntimeError(
-            f"The total norm of order {order} for gradients from `parameters` is non-finite, as a "
-            "gradient holds NaN or inf. Nothing was clipped. To scale by that norm all the same, "
-            "pass `error_if_nonfinite=False`."
-        )
-
-
-def _improper_norm(grads: Sequence[Tensor | None], order: float) -> Tensor:
+def _improper_norm(xp: Any, grads: Grads | None, order: float) -> tuple[Array, float]:
     """Orders of 0 and below give no true norm. torch accepts them, so it defines them too."""
+    if grads is None:
+        raise ValueError(
+            f"norm_type={order} is not a norm, and cannot be put together from shards. Use an "
+            "order above 0, or inf."
+        )
     dense = [Sparse(g).dense() if g.layout in SPARSE_LAYOUTS else g for g in grads if g is not None]
     wide = [g.to(torch.promote_types(g.dtype, torch.float32)) for g in dense if g.numel()]
-    return torch.nn.utils.get_total_norm(wide, order)
-
-
-def _shrink(backend: Gradients, limit: float, total: Array, unit: Array) -> None:
-    xp = backend.xp
-    if limit == math.inf or (xp.eager and total * unit <= limit):
-        return
-    if not xp.eager:
-        shrink_on_device(backend, limit, total, unit)
-    elif unit == 1 and limit / total >= xp.tiny:  # what `shrink` gives, at a tenth of the cost
-        backend.scale(limit / total, 1.0)
-    else:
-        first, second = shrink(xp, limit, total, unit).stages(xp)
-        backend.scale(total if total != total else first, second)  # as in torch, a NaN spreads
-
-
-def _as_tensor(
-    backend: Gradients, grads: Sequence[Tensor | None], total: Array, unit: Array
-) -> Tensor:
-    """The norm. One beyond its dtype reads as the largest number, since inf means a fault."""
-    if isinstance(backend, CpuGradients):
-        wide = backend.wide
-    else:
-        wide = any(g is not None and g.dtype in (torch.float64, torch.complex128) for g in grads)
-        if not backend.xp.eager:
-            return norm_on_device(total, unit, torch.float64 if wide else torch.float32)
-    norm = total * unit
-    if norm > _LARGEST[wide] and total != math.inf:
-        norm = _LARGEST[wide]
-    return cpu_scalar(norm, wide)
+    return xp.array(torch.nn.utils.get_total_norm(wide, order)), 1.0

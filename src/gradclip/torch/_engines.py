@@ -2,12 +2,11 @@
 
 import importlib
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
 from gradclip._core.backend import Backend
-from gradclip._rules.namespace import Namespace
 from gradclip.torch._device.foreach import ForeachGradients
 from gradclip.torch._native import try_native
 
@@ -16,12 +15,6 @@ _ENGINES = ("auto", "foreach", "triton")
 # What "auto" means where the CPU kernels cannot serve. It becomes "triton", for the tensors that
 # Triton can take, only once that has passed `make gpu-check` on a real GPU and won there.
 _BEYOND_THE_CPU = "foreach"
-
-
-class Gradients(Backend, Protocol):
-    @property
-    def xp(self) -> Namespace:
-        """The namespace that this backend's scalars and vectors belong to."""
 
 
 def checked_engine(engine: Any) -> str:
@@ -35,7 +28,7 @@ def checked_engine(engine: Any) -> str:
 
 def open_gradients(
     grads: Sequence[Tensor | None], params: Sequence[Tensor] | None, engine: str = "auto"
-) -> Gradients:
+) -> Backend:
     """Return a backend over `grads`, which writes in place.
 
     `params[i]` owns `grads[i]`. It supplies the weights for AGC, and its `.grad` is replaced where

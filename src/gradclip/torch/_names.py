@@ -12,7 +12,11 @@ from gradclip.torch._layouts import output_units, own_parameters
 Params: TypeAlias = nn.Module | Tensor | Iterable[Any]
 """A module, a tensor, or an iterable of tensors, of (name, tensor) pairs or of groups."""
 
-_WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+# What torch.compile, FSDP1, activation checkpointing and Fabric put into a name.
+_WRAPPED = frozenset(
+    {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+    | {"_forward_module", "_original_module"}
+)
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 

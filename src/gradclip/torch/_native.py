@@ -15,8 +15,8 @@ from torch.utils.dlpack import to_dlpack
 from gradclip._kernels import Batch, Span, runtime
 from gradclip._kernels.batch import Factor
 from gradclip._kernels.spans import STORAGE, Units
-from gradclip._rules.namespace import HOST
-from gradclip.torch._forms import SPARSE_LAYOUTS, Sparse, private_copy
+from gradclip.torch._device.traits import is_wide
+from gradclip.torch._sparse import SPARSE_LAYOUTS, Sparse, private_copy
 
 _PLAIN = frozenset([Tensor, torch.nn.Parameter, type(None)])
 _DTYPES = {getattr(torch, name): name for name in STORAGE}
@@ -86,7 +86,6 @@ class CpuGradients(Batch):
     """Strided gradients. Raises `TypeError` for any other."""
 
     __slots__ = ()
-    xp = HOST
 
     def __init__(self, grads: Sequence[Tensor | None], params: Sequence[Tensor] | None) -> None:
         self._threads = torch.get_num_threads()
@@ -95,12 +94,11 @@ class CpuGradients(Batch):
 
     @property
     def wide(self) -> bool:
-        """Whether any gradient is in double precision."""
         return self._table.wide
 
-    def total(self, order: float) -> tuple[float, float]:
-        """The `(total, unit)` of `measure`, without a norm for each tensor."""
-        return self._table.total(order)
+    def can_fold(self) -> bool:
+        single = all(grad is None or grad.dtype is torch.float32 for grad in self._grads)
+        return single and not self._table.aliased()
 
     def clamp(
         self, low: float, high: float, selected: Sequence[bool] | None, *, measure: bool = True
@@ -150,7 +148,7 @@ class CpuGradients(Batch):
 class _SomeSparse(CpuGradients):
     """Gradients of which some are sparse. The kernels work on their stored values."""
 
-    __slots__ = ("_originals", "_sparse", "_spread")
+    __slots__ = ("_densified", "_originals", "_sparse")
 
     def __init__(self, grads: Sequence[Tensor | None], params: Sequence[Tensor] | None) -> None:
         if not all(grad is None or (grad.is_cpu and grad.dtype in _DTYPES) for grad in grads):
@@ -161,14 +159,16 @@ class _SomeSparse(CpuGradients):
             for i, grad in enumerate(grads)
             if grad is not None and grad.layout in SPARSE_LAYOUTS
         }
-        self._spread: list[int] = []
+        self._densified: list[int] = []
         values = [self._sparse[i].values if i in self._sparse else g for i, g in enumerate(grads)]
         super().__init__(values, params)
 
     @property
     def wide(self) -> bool:
-        dtypes = {grad.dtype for grad in self._originals if grad is not None}
-        return not dtypes.isdisjoint([torch.float64, torch.complex128])
+        return any(is_wide(grad) for grad in self._originals if grad is not None)
+
+    def can_fold(self) -> bool:
+        return False
 
     def measure_units(self, units: Sequence[Units | None]) -> tuple[np.ndarray, np.ndarray, float]:
         with self._as_dense(units):
@@ -181,15 +181,15 @@ class _SomeSparse(CpuGradients):
     @contextmanager
     def _as_dense(self, units: Sequence[Units | None]) -> Iterator[None]:
         """Stand dense copies in. AGC reads the weights, which are as large, in any case."""
-        self._spread = [i for i in self._sparse if units[i] is not None]
+        self._densified = [i for i in self._sparse if units[i] is not None]
         try:
-            for i in self._spread:
+            for i in self._densified:
                 self._put(i, self._sparse[i].dense())
             yield
         finally:
-            for i in self._spread:
+            for i in self._densified:
                 self._put(i, self._sparse[i].values)
-            self._spread = []
+            self._densified = []
 
     def _make_private(self, positions: list[int]) -> None:
         for i in positions:
@@ -207,7 +207,7 @@ class _SomeSparse(CpuGradients):
         super()._wrote(positions)
         for i in self._sparse.keys() & positions:
             sparse, grad = self._sparse[i], self._originals[i]
-            if i in self._spread:  # the plan for shared memory saw only the dense copy
+            if i in self._densified:  # the plan for shared memory saw only the dense copy
                 sparse = sparse if sparse.detached else self._own(i)
                 sparse.take_from(self._grads[i])
             if not sparse.detached:

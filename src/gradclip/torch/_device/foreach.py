@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from gradclip._core.backend import Units
+from gradclip._core.backend import Backend, Units
 from gradclip._rules.namespace import Array
 from gradclip.torch._device import units as by_unit
 from gradclip.torch._device.groups import Group, Groups, Write, as_real
 from gradclip.torch._device.namespace import DeviceNamespace, namespace_of
-from gradclip.torch._device.traits import move, sum_dtype, traits
+from gradclip.torch._device.traits import is_wide, move, sum_dtype, traits
 
 _CPU = torch.device("cpu")
 _TINY32 = 2.0**-126
 MOST_PLAIN_ORDER = 6  # up to here, float64 holds the power of every float32
 
 
-class ForeachGradients:
+class ForeachGradients(Backend):
     def __init__(self, grads: Sequence[Tensor | None], params: Sequence[Tensor] | None) -> None:
         self._groups = Groups(grads, params)
         devices = [group.device for group in self._groups.for_reading()]
@@ -34,17 +34,19 @@ class ForeachGradients:
         self.xp: DeviceNamespace = namespace_of(away[0] if away else _CPU)
 
     def can_fold(self) -> bool:
-        """Whether a fused optimizer would apply one factor as well as `scale` does, and sooner."""
         groups = self._groups.for_reading()
-        return not self._groups.is_tangled() and all(g.dtype is not torch.float64 for g in groups)
+        return not self._groups.is_aliased() and all(g.dtype is not torch.float64 for g in groups)
 
     @property
     def factor_dtype(self) -> torch.dtype:
-        """The dtype in which one factor for all spares `scale` a conversion."""
         groups = self._groups.for_reading()
         if len(groups) > 1 or not all(map(_is_multi, groups)) or torch.compiler.is_compiling():
             return self.xp.dtype
         return groups[0].dtype if groups and groups[0].dtype is not torch.float16 else torch.float32
+
+    @property
+    def wide(self) -> bool:
+        return any(is_wide(grad) for grad in self._groups.grads if grad is not None)
 
     # Measuring
 
@@ -60,9 +62,9 @@ class ForeachGradients:
             each = self._each(groups, p)
             return each, torch.linalg.vector_norm(each, p), 1.0
         largest, ratios = self._largest_and_ratios(groups, p)
-        unit = xp.where(xp.max(largest) > xp.huge * 2.0**-40, 2.0**40, 1.0)
-        each = largest / unit * ratios
-        return each, xp.norm(each, p), unit
+        multiplier = xp.where(xp.max(largest) > xp.huge * 2.0**-40, 2.0**40, 1.0)
+        each = largest / multiplier * ratios
+        return each, xp.norm(each, p), multiplier
 
     def _each(self, groups: list[Group], p: float) -> Tensor:
         return self._spread(groups, [_norms(group, p) for group in groups])
@@ -135,7 +137,6 @@ class ForeachGradients:
     def clamp(
         self, low: Array, high: Array, selected: Sequence[bool] | None, *, measure: bool = True
     ) -> Array:
-        """With `measure=False`, nothing is spent on saying whether an element changed."""
         changed = []
         with torch.no_grad():
             write = None if selected is None else lambda i: selected[i] or None

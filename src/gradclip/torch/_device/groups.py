@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from gradclip._kernels import Span, sharing
-from gradclip.torch._forms import SPARSE_LAYOUTS, Sparse
+from gradclip.torch._sparse import SPARSE_LAYOUTS, Sparse
 
 Write = Callable[[int], Hashable | None]
 """Says what is to be done to a position: equal for equal writes, and `None` for none."""
@@ -49,7 +49,7 @@ class Groups:
             self._read = usual or self._group(range(len(self.grads)), self._readable)
         return self._read
 
-    def is_tangled(self) -> bool:
+    def is_aliased(self) -> bool:
         """Whether any gradient needs more than a write in place, once, to its memory."""
         return bool(self._odd or self._shared())
 
@@ -61,7 +61,7 @@ class Groups:
         """
         if torch.compiler.is_compiling():
             return self._stand_ins()
-        if write is None and not self.is_tangled():
+        if write is None and not self.is_aliased():
             return self.for_reading()
         write = write or _same_for_all
         chosen = [i for g in self.for_reading() for i in g.positions if write(i) is not None]

@@ -5,6 +5,7 @@ Each operation is a launch, so constants stay Python numbers, which travel as a 
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gradclip._rules.namespace import HOST, Array, Namespace
+from gradclip._rules.norms import plain_factor
 from gradclip.torch._device.traits import (
     has_values,
     is_lasting,
@@ -76,6 +78,30 @@ class DeviceNamespace(Namespace):
         return self._kept(
             (value, dtype, None), lambda: torch.full((), value, dtype=dtype, device=self.device)
         )
+
+    def lasting(self) -> Any:
+        return torch.inference_mode(False)
+
+    def factor(self, limit: float, norm: Tensor, dtype: torch.dtype) -> Tensor:
+        """`plain_factor`, in `dtype`."""
+        # A Python number over a tensor is a product with the reciprocal, which may miss 1.
+        if (
+            torch.compiler.is_compiling()
+        ):  # only in a product may a number change with no recompiling
+            bound = norm.new_ones(()) * limit
+        else:
+            bound = self.constant(limit, norm.dtype, norm)
+        return plain_factor(self, bound, norm, partial(_into, dtype, torch.div))
+
+    def norm_as(self, total: Tensor, multiplier: Array, dtype: torch.dtype) -> Tensor:
+        """`total * multiplier` in `dtype`, where only an infinite `total` reads as inf."""
+        is_one = not isinstance(multiplier, Tensor) and multiplier == 1
+        if is_one and total.dtype is dtype:
+            return total
+        norm = total if is_one else total * multiplier
+        bounded = norm.clamp(max=min(torch.finfo(dtype).max, torch.finfo(norm.dtype).max))
+        # This adds too little of `total` to matter, unless it is inf.
+        return _into(dtype, partial(torch.add, alpha=torch.finfo(total.dtype).tiny), bounded, total)
 
     def to_host(self, x: Array) -> "np.ndarray | None":
         if not isinstance(x, Tensor):
@@ -154,6 +180,14 @@ class DeviceNamespace(Namespace):
                 self._constants.clear()
             found = self._constants[key] = make()
         return found
+
+
+def _into(dtype: torch.dtype, operation: Any, a: Tensor, b: Tensor) -> Tensor:
+    """`operation(a, b).to(dtype)`, in one launch where that is possible."""
+    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    if traced or type(b) is not Tensor:
+        return operation(a, b).to(dtype)
+    return operation(a, b, out=b.new_empty((), dtype=dtype))
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:

@@ -52,6 +52,10 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor))
 
 
+def is_wide(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.float64, torch.complex128)
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether it is of a subclass that keeps its values in other tensors."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and has_values(tensor)

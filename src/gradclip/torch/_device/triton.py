@@ -106,7 +106,7 @@ class TritonGradients(ForeachGradients):
 
     def _scaled_groups(self, write: Write | None) -> list[Group]:
         # The kernel passes over a factor of 1, so one table serves whichever tensors are clipped.
-        return super()._scaled_groups(write if self._groups.is_tangled() else None)
+        return super()._scaled_groups(write if self._groups.is_aliased() else None)
 
     def _scale(self, group: Group, first: Array, second: Array) -> None:
         if not group.plain:

@@ -8,7 +8,7 @@ from torch import Tensor
 from gradclip._core.backend import Units
 from gradclip.torch._device.groups import as_real
 from gradclip.torch._device.namespace import namespace_of
-from gradclip.torch._forms import Sparse
+from gradclip.torch._sparse import Sparse
 
 
 def unit_count(tensor: Tensor, units: Units) -> int:

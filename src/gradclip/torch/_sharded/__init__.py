@@ -5,11 +5,10 @@ Only this module is imported until a sharded tensor is met, so one process pays 
     layouts   how a tensor is spread over ranks        fsdp1     the same, for FSDP1
     shards    this rank's part of each gradient        route     which groups to reduce over
     wire      norms in a form that ranks can combine   units     AGC's units, where shards cut them
-    backend   the core's Backend over all of these     spread    a Clipper's view, and `split_over`
-    dropins   the drop-ins on that backend
+    backend   the core's Backend over all of these     sharding  a source's view, and `split_over`
+    join      ranks that stop early
 """
 
-import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -19,7 +18,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from gradclip.torch._sharded.spread import Spread
+    from gradclip.torch._sharded.sharding import Sharding
 
 is_distributed = torch.distributed.is_initialized if torch.distributed.is_available() else bool
 """Whether there is a process group. Called with no arguments, `bool` says no."""
@@ -53,30 +52,29 @@ def warn_of_local_norm(tensors: Sequence[Tensor]) -> None:
         )
 
 
-def new_spread(rules: Any, split_over: Any) -> "Spread":
-    from gradclip.torch._sharded.spread import Spread  # it imports DTensor, which takes a second
+def open_shards(params: Sequence[Any] | None, grads: Sequence[Any]) -> Any:
+    """A backend for a drop-in. Without `params`, `grads` are any tensors, and are only measured."""
+    from gradclip.torch._sharded.backend import ShardedGradients  # DTensor takes 1 s to import
+    from gradclip.torch._sharded.shards import Shards
 
-    return Spread(rules, split_over)
-
-
-def refuse_sharded_optimizer(optimizer: Any) -> None:
-    """Raise where ZeroRedundancyOptimizer would show a clipper part of the gradients, or none."""
-    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
-    if zero is None:
-        return
-    if isinstance(optimizer, zero):
-        if optimizer._overlap_with_ddp:
-            raise ValueError(
-                "With overlap_with_ddp=True, ZeroRedundancyOptimizer updates weights during "
-                "backward, before their norm can be known. Use overlap_with_ddp=False."
-            )
-    elif any(vars(outer).get("optim") is optimizer for outer in instances(zero)):
-        raise ValueError(
-            "This is the inner optimizer of a ZeroRedundancyOptimizer, which has only this rank's "
-            "share of the parameters. Attach the ZeroRedundancyOptimizer itself."
-        )
+    return ShardedGradients(Shards(params, grads or [None] * len(params or ())))
 
 
-def instances(kind: type) -> list[Any]:
-    """Every live instance of a class that `gc.freeze()` has not hidden. It takes about 0.1 s."""
-    return [x for x in gc.get_objects() if issubclass(type(x), kind)]
+def like_a_dtensor(norm: Tensor) -> Tensor:
+    """Code written for torch's result unwraps it. A subclass would break `f"{norm:.3f}"`.
+
+    It is pickled as its twin, without these methods, which `weights_only=True` would refuse.
+    """
+    twin = norm.detach()
+    vars(norm).update(
+        full_tensor=twin.detach, to_local=twin.detach, __reduce_ex__=twin.__reduce_ex__
+    )
+    return norm
+
+
+def new_sharding(rules: Any, split_over: Any) -> "Sharding":
+    from gradclip.torch._sharded.sharding import (
+        Sharding,
+    )
+
+    return Sharding(rules, split_over)

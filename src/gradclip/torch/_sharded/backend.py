@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradclip._core.backend import Units
+from gradclip._core.backend import Backend, Units
 from gradclip._rules.namespace import Array
 from gradclip.torch._engines import open_gradients
 from gradclip.torch._sharded.route import Stage, route
@@ -38,7 +38,7 @@ class Split(NamedTuple):
     length: int
 
 
-class ShardedGradients:
+class ShardedGradients(Backend):
     """Every rank must make the same calls. Only measuring communicates."""
 
     def __init__(self, shards: Shards, engine: str = "auto", split: Split | None = None) -> None:
@@ -59,18 +59,18 @@ class ShardedGradients:
         return self._kept
 
     def total(self, order: float) -> tuple[Array, Array]:
-        """`(total, unit)`. One stage sends a single norm, so ranks may list different tensors."""
+        """One stage sends a single norm, so ranks may list different tensors."""
         self._orders, stages = (order,), self._stages()
         if len(stages) != 1:
             return self.measure(self._orders)[0][1:]
         xp, (stage,) = self.xp, stages
-        ((each, total, unit),) = self._measure_locally(self._orders)
+        ((each, total, multiplier),) = self._measure_locally(self._orders)
         if False in stage.counted:
             counted = xp.flags(stage.counted) | xp.logical_not(xp.isfinite(each))
             total = xp.norm(xp.where(counted, each, 0.0), order)
         each = np.array([total]) if xp.eager else total.view(1)
         alone = Stage(stage.axis, [True], None)
-        return self._send([(each, total, unit)], {}, [alone], [True])[0][1:]
+        return self._send([(each, total, multiplier)], {}, [alone], [True])[0][1:]
 
     def anywhere(self, changed: Array) -> Array:
         """Whether a write changed an element on any rank. The new norms share the collective."""
@@ -131,7 +131,10 @@ class ShardedGradients:
             return reduced
         # A device cannot raise without a sync, so the step reads as not finite instead.
         void = self.heard(Signal.FAILED) | self.heard(Signal.REGROUPED)
-        return [(each, xp.where(void, math.nan, total), unit) for each, total, unit in reduced]
+        return [
+            (each, xp.where(void, math.nan, total), multiplier)
+            for each, total, multiplier in reduced
+        ]
 
     def _compose(
         self, codec: Codec, found: Sequence[Measured], present: list[bool], signals: dict[str, Any]
@@ -156,7 +159,6 @@ class ShardedGradients:
     def clamp(
         self, low: Array, high: Array, selected: Sequence[bool] | None, *, measure: bool = True
     ) -> Array:
-        """Says whether an element changed on this rank."""
         own = None if selected is None else self._own_items(selected)
         changed = self.local.clamp(low, high, own, measure=measure)
         self._wrote()
@@ -176,7 +178,11 @@ class ShardedGradients:
         self._open()  # it has not seen that write, and may have kept norms
 
     def can_fold(self) -> bool:
-        return hasattr(self.local, "can_fold") and self.local.can_fold()
+        return self.local.can_fold()
+
+    @property
+    def wide(self) -> bool:
+        return self._shards.is_wide()
 
     def _open(self) -> None:
         self._kept = None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
+from gradclip.torch._device.traits import is_wide
 from gradclip.torch._sharded import FSDP1_MARK, fsdp1
 from gradclip.torch._sharded.layouts import PLAIN, Layout, layout_of, layouts_of, local_of
 
@@ -53,10 +54,10 @@ class Shards:
                 param = param.redistribute(placements=grad.placements)
         return local_of(param).detach()
 
-    def one_of_each_dtype(self) -> list[Tensor]:
+    def is_wide(self) -> bool:
         """A parameter speaks for a gradient that only other ranks may have."""
         typed = [p if g is None else g for p, g in zip(self.owners, self.grads, strict=True)]
-        return list({tensor.dtype: tensor for tensor in typed}.values())
+        return any(map(is_wide, {tensor.dtype: tensor for tensor in typed}.values()))
 
     def replace(self, position: int, local: Tensor) -> None:
         """Put in place a copy that an engine made of a gradient which it could not write to."""

@@ -63,12 +63,12 @@ class CutUnits:
         xp = self._xp
         if self._local is None:
             grads = weights = from_wire(xp, blank(xp, 1, 0)[0])
-            unit = 1.0
+            multiplier = 1.0
         else:
-            grads, weights, unit = self._local.measure_units(self._units)
+            grads, weights, multiplier = self._local.measure_units(self._units)
         for axes, shared in self._shared.items():
-            grads, weights, unit = self._make_whole(axes, shared, grads, weights, unit)
-        return grads, weights, unit
+            grads, weights, multiplier = self._make_whole(axes, shared, grads, weights, multiplier)
+        return grads, weights, multiplier
 
     def scale(self, first: Array, second: Array) -> None:
         if self._local is None:
@@ -110,13 +110,18 @@ class CutUnits:
         shared.length += length
 
     def _make_whole(
-        self, axes: tuple[Axis, ...], shared: _Shared, grads: Array, weights: Array, unit: Array
+        self,
+        axes: tuple[Axis, ...],
+        shared: _Shared,
+        grads: Array,
+        weights: Array,
+        multiplier: Array,
     ) -> Measured:
         xp, codec = self._xp, Summed(self._xp)
         message = blank(xp, 2 * codec.rows, shared.length)
         parts, slots = (_indices(x, message.device) for x in (shared.parts, shared.slots))
         squares = [
-            *codec.squares(self._take(grads, parts), unit),
+            *codec.squares(self._take(grads, parts), multiplier),
             *codec.squares(self._take(weights, parts), 1.0),
         ]
         for row, found in zip(message, squares, strict=True):
@@ -124,9 +129,9 @@ class CutUnits:
                 row.index_add_(0, slots, _tensor(found))
         for axis in axes:
             message = codec.reduce(message, axis)
-        (whole, whole_unit), (sizes, size_unit) = map(codec.roots, message.split(codec.rows))
-        larger = xp.maximum(unit, whole_unit)
-        grads, whole = grads * (unit / larger), whole * (whole_unit / larger)
+        (whole, whole_multiplier), (sizes, size_unit) = map(codec.roots, message.split(codec.rows))
+        larger = xp.maximum(multiplier, whole_multiplier)
+        grads, whole = grads * (multiplier / larger), whole * (whole_multiplier / larger)
         for norms, sums in ((grads, whole), (weights, xp.minimum(sizes * size_unit, xp.huge))):
             _tensor(norms).index_copy_(0, parts, _tensor(sums).index_select(0, slots))
         return grads, weights, larger

@@ -34,8 +34,8 @@ class Summed:
         self._xp = xp
 
     def encode(self, found: Sequence[Measured]) -> list[Array]:
-        ((each, _, unit),) = found
-        return self.squares(each, unit)
+        ((each, _, multiplier),) = found
+        return self.squares(each, multiplier)
 
     def reduce(self, message: Tensor, axis: Axis) -> Tensor:
         sent = _for_group(message, axis.group)
@@ -43,29 +43,29 @@ class Summed:
         return move(sent, message.device)
 
     def decode(self, rows: Tensor) -> list[Measured]:
-        each, unit = self.roots(rows)
-        return [(each, self._xp.norm(each), unit)]
+        each, multiplier = self.roots(rows)
+        return [(each, self._xp.norm(each), multiplier)]
 
-    def squares(self, norms: Array, unit: Array) -> list[Array]:
+    def squares(self, norms: Array, multiplier: Array) -> list[Array]:
         xp = self._xp
-        if xp.eager and unit == 1 and _all_middling(xp, norms):
+        if xp.eager and multiplier == 1 and _all_middling(xp, norms):
             return [0.0, norms * norms, 0.0]
-        rescaler = xp.rescaler(norms * unit)
-        scaled = norms * (unit * rescaler)
+        rescaler = xp.rescaler(norms * multiplier)
+        scaled = norms * (multiplier * rescaler)
         bands = rescaler < 1, rescaler == 1, rescaler > 1
         return [xp.where(band, scaled * scaled, 0.0) for band in bands]
 
     def roots(self, rows: Tensor) -> tuple[Array, Array]:
-        """`(norms, unit)`, from sums of what `squares` returned."""
+        """`(norms, multiplier)`, from sums of what `squares` returned."""
         xp = self._xp
         large, middling, small = xp.raw_sqrt(from_wire(xp, rows))
         if xp.eager and not (large.any() or small.any()):
             return middling, 1.0
         down = xp.rescaler(xp.huge)
         top = xp.norm(xp.where(xp.isfinite(large), large, 0.0))
-        unit = xp.where(top > xp.huge * down / 2, _HEADROOM, 1.0)
-        lesser = xp.hypot(middling, small * down) / unit
-        return xp.hypot(large / (down * unit), lesser), unit
+        multiplier = xp.where(top > xp.huge * down / 2, _HEADROOM, 1.0)
+        lesser = xp.hypot(middling, small * down) / multiplier
+        return xp.hypot(large / (down * multiplier), lesser), multiplier
 
 
 class Gathered:
@@ -75,7 +75,7 @@ class Gathered:
         self._xp, self._orders, self.rows = xp, orders, 2 * len(orders)
 
     def encode(self, found: Sequence[Measured]) -> list[Array]:
-        return [row for each, _, unit in found for row in (each, unit)]
+        return [row for each, _, multiplier in found for row in (each, multiplier)]
 
     def reduce(self, message: Tensor, axis: Axis) -> Tensor:
         sent = _for_group(message, axis.group)
@@ -89,12 +89,13 @@ class Gathered:
     def decode(self, rows: Tensor) -> list[Measured]:
         found = []
         for k, p in enumerate(self._orders):
-            norms, units = rows[2 * k], rows[2 * k + 1].clamp(min=1)
-            total, unit = _join(_padded(norms), _padded(units), p)
-            each, total, unit = (
-                from_wire(self._xp, x) for x in (norms * (units / unit), total, unit)
+            norms, multipliers = rows[2 * k], rows[2 * k + 1].clamp(min=1)
+            total, multiplier = _join(_padded(norms), _padded(multipliers), p)
+            each, total, multiplier = (
+                from_wire(self._xp, x)
+                for x in (norms * (multipliers / multiplier), total, multiplier)
             )
-            found.append((each, total, unit))
+            found.append((each, total, multiplier))
         return found
 
 
@@ -127,18 +128,18 @@ def _padded(row: Tensor) -> Tensor:
     return row if len(row) else row.new_zeros(1)
 
 
-def _join(norms: Tensor, units: Tensor, p: float) -> tuple[Tensor, Tensor]:
-    """The p-norm along axis 0 of `norms * units`, and the power of two that it is a multiple of."""
+def _join(norms: Tensor, multipliers: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """The p-norm along axis 0 of `norms * multipliers`, and its own multiplier."""
     huge = torch.finfo(norms.dtype).max
-    units = units.clamp(min=1)  # a share that is not counted was sent as 0
-    unit = units.amax(0)
-    norms = norms * (units / unit)
+    multipliers = multipliers.clamp(min=1)  # a share that is not counted was sent as 0
+    multiplier = multipliers.amax(0)
+    norms = norms * (multipliers / multiplier)
     largest = norms.amax(0)
     growth = torch.linalg.vector_norm(norms / largest, p, dim=0).clamp(max=huge)
     usual = (largest > 0) & largest.isfinite()
     room = torch.where(usual & (largest * growth).isinf(), growth.log2().ceil().exp2(), 1.0)
-    room = torch.minimum(room, 2.0 ** (math.frexp(huge)[1] - 1) / unit)
-    return torch.where(usual, (largest / room * growth).clamp(max=huge), largest), unit * room
+    room = torch.minimum(room, 2.0 ** (math.frexp(huge)[1] - 1) / multiplier)
+    return torch.where(usual, (largest / room * growth).clamp(max=huge), largest), multiplier * room
 
 
 def _for_group(message: Tensor, group: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""A Clipper's view of sharded parameters, and of those that the ranks of `split_over` hold.
+"""A source's view of sharded parameters, and of those that the ranks of `split_over` hold.
 
 Those ranks exchange their names once. From then on each applies the rules to all the tensors, its
 own or not, and so has the same Report and history.
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from gradclip._core.runner import Runner
+from gradclip._core.ledger import Ledger
 from gradclip._rules.base import Rule
 from gradclip._rules.selection import Entry, Held, distinct, parts
 from gradclip.torch._names import plain_name
@@ -24,7 +24,7 @@ from gradclip.torch._sharded.shards import Shards
 _FLAT = "_flat_param"
 
 
-class _Roster(NamedTuple):
+class _Listing(NamedTuple):
     """What one rank tells the others of its parameters."""
 
     entries: list[Entry]
@@ -33,40 +33,40 @@ class _Roster(NamedTuple):
     others: list[Entry]
 
 
-class Spread:
+class Sharding:
     def __init__(self, rules: Sequence[Rule], split_over: Any) -> None:
         self._rules = rules
         self._axis = None if split_over is None else _checked_group(split_over)
         if self._axis is not None:
             self._refuse_held("with split_over=, as the other ranks cannot see it")
         self._split: Split | None = None
-        self._told: _Roster | None = None
+        self._told: _Listing | None = None
         self._news: tuple[list[Entry], list[Entry]] | None = None
 
-    def bind(self, runner: Runner, entries: Sequence[Entry], others: Sequence[Entry]) -> None:
+    def bind(self, ledger: Ledger, entries: Sequence[Entry], others: Sequence[Entry]) -> None:
         """It does not communicate, so one rank may call it alone."""
         found = self._unflattened(entries), self._unflattened(others)
         if self._axis is None:
-            runner._bind(*found)
+            ledger.bind(*found)
         else:
             self._news = found
 
     def open(
-        self, runner: Runner, params: Sequence[Tensor], grads: Any, engine: str, found_inf: Any
+        self, ledger: Ledger, params: Sequence[Tensor], grads: Any, engine: str, found_inf: Any
     ) -> ShardedGradients:
         """A backend that has measured already, so that each rank has heard what any had to say."""
         shards, regrouped = Shards(params, grads), False
         if self._news is not None:
-            roster = _roster(*self._news, shards)
+            listing = _listing(*self._news, shards)
             if self._told is None:
-                self._meet(runner, roster)
-            regrouped = roster != self._told
+                self._meet(ledger, listing)
+            regrouped = listing != self._told
         split = self._split
         if split is not None and regrouped:
             split = split._replace(stage=Stage(split.stage.axis, [], None))
         backend = ShardedGradients(shards, engine, split)
-        overflowed = False if found_inf is None else found_inf.reshape(()) != 0
-        backend.measure(runner._plan._orders, overflowed=overflowed, regrouped=regrouped)
+        overflowed = isinstance(found_inf, Tensor) and found_inf.reshape(()) != 0  # else a Python 0
+        backend.measure(ledger.plan.orders, overflowed=overflowed, regrouped=regrouped)
         if regrouped and not backend.xp.eager:
             raise RuntimeError(
                 "This rank's parameters have changed, which the other ranks of split_over= cannot "
@@ -74,28 +74,28 @@ class Spread:
                 "the history over with state_dict() and load_state_dict()."
             )
         if split is not None and backend.xp.eager and backend.heard(Signal.REGROUPED):
-            self._meet(runner, roster if regrouped else self._told)  # type: ignore[arg-type]
-            return self.open(runner, params, grads, engine, found_inf)
+            self._meet(ledger, listing if regrouped else self._told)  # type: ignore[arg-type]
+            return self.open(ledger, params, grads, engine, found_inf)
         self._news = None
         return backend
 
-    def _meet(self, runner: Runner, roster: _Roster) -> None:
+    def _meet(self, ledger: Ledger, listing: _Listing) -> None:
         axis: Any = self._axis
-        rosters: list[Any] = [None] * len(axis.ranks)
-        dist.all_gather_object(rosters, roster, group=axis.group)
+        listings: list[Any] = [None] * len(axis.ranks)
+        dist.all_gather_object(listings, listing, group=axis.group)
         entries: dict[Any, Entry] = {}
-        for theirs in rosters:
+        for theirs in listings:
             for key, entry in zip(theirs.keys, theirs.entries, strict=True):
                 first = entries.setdefault(key, entry)
                 if entry.name not in (first.name, *first.aliases):
                     entries[key] = first._replace(aliases=(*first.aliases, entry.name))
-        runner._bind(distinct(list(entries.values())), [e for x in rosters for e in x.others])
+        ledger.bind(distinct(list(entries.values())), [e for x in listings for e in x.others])
         slots = {key: slot for slot, key in enumerate(entries)}
         counted = [
-            dist.get_rank() == min(ranks & axis.ranks, default=-1) for ranks, _ in roster.keys
+            dist.get_rank() == min(ranks & axis.ranks, default=-1) for ranks, _ in listing.keys
         ]
-        stage = Stage(axis, counted, [slots[key] for key in roster.keys])
-        self._split, self._told = Split(stage, len(entries)), roster
+        stage = Stage(axis, counted, [slots[key] for key in listing.keys])
+        self._split, self._told = Split(stage, len(entries)), listing
 
     def _unflattened(self, entries: Sequence[Entry]) -> list[Entry]:
         """The model's own parameters, in the order in which `Shards` lists them."""
@@ -127,14 +127,14 @@ def _within(flat_name: str, entry: Entry) -> Entry:
     return entry._replace(name=name, aliases=tuple(aliases))
 
 
-def _roster(entries: list[Entry], others: list[Entry], shards: Shards) -> _Roster:
+def _listing(entries: list[Entry], others: list[Entry], shards: Shards) -> _Listing:
     seen: Counter[frozenset[int]] = Counter()
     keys = []
     for ranks in map(holding, shards.layouts):
         keys.append((ranks, seen[ranks]))
         seen[ranks] += 1
     entries, others = ([x._replace(owner=None) for x in listed] for listed in (entries, others))
-    return _Roster(entries, keys, others)
+    return _Listing(entries, keys, others)
 
 
 def _checked_group(group: Any) -> Axis:

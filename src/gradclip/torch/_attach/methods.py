@@ -1,12 +1,10 @@
-"""How to get into one optimizer's methods, and how to tell who is calling them."""
+"""How to get into one optimizer's methods."""
 
 import functools
-import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 
@@ -39,34 +37,13 @@ def intercept(optimizer: Optimizer, name: str, around: Callable[..., Any]) -> Ca
     return undo
 
 
-def _callers() -> Iterator[types.FrameType]:
-    frame: types.FrameType | None = sys._getframe(2)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def closure_of(args: Any, kwargs: Any) -> Any:
+    """The closure among the arguments of a `step`, or `None`."""
+    return kwargs.get("closure") or (args[0] if args and callable(args[0]) else None)
 
 
-def is_nested(optimizer: Optimizer) -> bool:
-    """Whether a subclass's step is calling its parent's. If not, the last step raised."""
-    steps = {id(_code_of(kind)) for kind in type(optimizer).__mro__ if "step" in vars(kind)}
-    return any(
-        id(frame.f_code) in steps and any(x is optimizer for x in frame.f_locals.values())
-        for frame in _callers()
-    )
-
-
-def _code_of(kind: type) -> Any:
-    step = vars(kind)["step"]
-    while hasattr(step, "__wrapped__"):
-        step = step.__wrapped__
-    return getattr(step, "__code__", None)
-
-
-def is_checkpoint_probe(optimizer: Optimizer) -> bool:
-    """torch.distributed.checkpoint makes an optimizer create its state by a step on zeros."""
-    if getattr(optimizer, "state", None):
-        return False
-    rate = optimizer.param_groups[0].get("lr", 0)
-    if not isinstance(rate, Tensor) and rate:
-        return False
-    return any(frame.f_code.co_name == "_init_optim_state" for frame in _callers())
+def with_closure(args: Any, kwargs: Any, closure: Callable[..., Any]) -> tuple[Any, Any]:
+    """The arguments of a `step` that has a closure, with another in its place."""
+    if kwargs.get("closure") is not None:
+        return args, {**kwargs, "closure": closure}
+    return (closure, *args[1:]), kwargs

@@ -4,51 +4,25 @@ import atexit
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradclip._core.log import RunLog
+from gradclip._core.ledger import Ledger
 from gradclip._core.report import Context, Outcome, Report
+from gradclip._core.short_paths import Unread
 from gradclip._core.state import State
 from gradclip._rules.namespace import HOST, Array
-from gradclip._rules.norms import Scale
 from gradclip.torch._device.namespace import to_numpy
 from gradclip.torch._device.traits import has_values, is_capturing, is_wrapper, move
 
 _FORMATS = {torch.bool: "?", torch.int64: "i8", torch.float32: "f4", torch.float64: "f8"}
 
 
-class Step(NamedTuple):
-    """What the device decided."""
-
-    state: State
-    scale: Scale | None
-    skipped: Tensor
-    numbers: list[Array]
-    outcome: Callable[[list[Array]], Outcome]
-    """Takes `numbers`, once the host has read them."""
-
-
-class Measured:
-    """A backend that holds norms already read, for rules that need nothing else."""
-
-    def __init__(self, found: list[Array]) -> None:
-        self._found = [tuple(found[k : k + 3]) for k in range(0, len(found), 3)]
-
-    def measure(self, orders: Sequence[float]) -> list[tuple[Array, ...]]:
-        return self._found
-
-
-def as_float(read: Array) -> float | None:
-    """A GradScaler's tensor may have one axis."""
-    return None if read is None else float(np.asarray(read).item())
-
-
-class Parcel:
+class Transfer:
     """A snapshot of scalars and vectors of any dtype, which one launch lays end to end as bytes."""
 
     def __init__(self, values: Sequence[Array], device: torch.device) -> None:
@@ -104,9 +78,9 @@ class LateReport(Report):
     Report before it. One made in a CUDA graph shows the latest replay.
     """
 
-    def __init__(self, context: Context, present: Any, step: Step, overflowed: Array) -> None:
+    def __init__(self, context: Context, present: Any, step: Unread, overflowed: Array) -> None:
         device = step.skipped.device
-        self.parcel = Parcel([*step.numbers, overflowed], device)
+        self.transfer = Transfer([*step.numbers, overflowed], device)
         self._xp, self._own = HOST, (context, step.outcome, present)
         self._captured = is_capturing(device)
         self.may_overflow, self.overflowed = overflowed is not False, False
@@ -118,11 +92,11 @@ class LateReport(Report):
         self._before = before if self.may_overflow else None
 
     def has_arrived(self) -> bool:
-        return self._read is not None or self.parcel.has_arrived()
+        return self._read is not None or self.transfer.has_arrived()
 
     def fetch(self) -> tuple[Context, Outcome, Any]:
         if self._read is None or self._captured:
-            *numbers, self.overflowed = self.parcel.open()
+            *numbers, self.overflowed = self.transfer.open()
             (context, outcome, present), before = self._own, self._before
             self._read = context, outcome(numbers), present
             if self.overflowed and before is not None:
@@ -130,7 +104,7 @@ class LateReport(Report):
             self.void = self.overflowed and getattr(before, "void", before is None)
             self._before = None
             if not self._captured:
-                del self.parcel  # pinned memory is scarce, and users keep Reports
+                del self.transfer  # pinned memory is scarce, and users keep Reports
         return self._read
 
     _context = property(lambda self: self.fetch()[0])
@@ -139,42 +113,35 @@ class LateReport(Report):
 
 
 class Backlog:
-    """The steps that have not yet been logged and checked, oldest first."""
+    """A ledger's steps that have not yet been announced, oldest first. `owner`'s end drains it."""
 
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger, owner: object) -> None:
         self.reports: deque[LateReport] = deque()
-        self.log: RunLog | None = None
-        self.steps: int | None = 0
-        """How many steps have counted, if none in `reports` overflowed. `None` is unknown."""
-        self._process: int | None = None
+        self.in_graphs: list[State] = []  # a CUDA graph writes to these for good
+        self._ledger, self._process = ledger, os.getpid()
+        ledger.backlog = self
+        weakref.finalize(owner, self._close)  # which also runs at exit
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Backlog, (), {"steps": self.steps}
-
-    def add(self, report: LateReport, owner: object) -> None:
-        if self._process is None:
-            self._process = os.getpid()
-            weakref.finalize(owner, self._close)  # which also runs at exit
-        self.reports.append(report)
-
-    def doubts(self) -> int:
-        """How many of `steps` may yet turn out not to count."""
+    def unconfirmed(self) -> int:
+        """How many of the ledger's steps may yet turn out to be a loss scaler's overflows."""
         return sum(report.may_overflow for report in self.reports)
 
     def settle(self, *, wait: bool) -> None:
-        """Log the steps whose numbers have arrived, or all, and then warn or raise for each."""
-        counted = []
+        """Announce the steps whose numbers have arrived, or all."""
+        ledger, counted = self._ledger, []
+        # Even asking whether an earlier step's numbers have arrived would spoil a capture.
+        if not self.reports or (not wait and is_capturing(ledger.xp.device)):  # type: ignore[attr-defined]
+            return
         while self.reports and (wait or self.reports[0].has_arrived()):
             report = self.reports.popleft()
             report.fetch()
             if not report.overflowed:
                 counted.append(report)
-            elif self.steps is not None:
-                self.steps -= 1
-        for report in counted if self.log is not None else ():
-            self.log._record(report)  # type: ignore[union-attr]
-        for report in counted:
-            report.check()
+            elif ledger.steps is not None:
+                ledger.steps -= 1
+        if getattr(ledger.report, "void", False):
+            ledger.report = None
+        ledger.announce(*counted)
 
     def _close(self) -> None:
         if os.getpid() != self._process:  # a forked child cannot reach the device

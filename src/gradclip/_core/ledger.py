@@ -1,0 +1,145 @@
+"""The one home of an eager clipper's state: its plan, history, last Report and listeners."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradclip._core import short_paths
+from gradclip._core import state as states
+from gradclip._core.backend import Backend
+from gradclip._core.log import RunLog, _is_first_rank
+from gradclip._core.options import Guard, LogPath
+from gradclip._core.plan import Plan, Result, check_selections
+from gradclip._core.report import Report
+from gradclip._rules import checks
+from gradclip._rules.namespace import HOST, Array, Namespace
+from gradclip._rules.selection import Entry, check_still_held
+from gradclip._rules.text import Rules, as_rules
+
+Listener: TypeAlias = Callable[[Report], None]
+
+
+class Ledger:
+    """A face calls `bind` when its tensors change, and then `decide`, `accept` and `announce`."""
+
+    def __init__(self, rules: Rules, guard: Guard, log: LogPath, log_every: int | None) -> None:
+        self.rules, self.guard = as_rules(rules), guard
+        if log is None and log_every is not None:
+            raise ValueError(f"log_every={log_every!r} has no effect without log=. Give a path.")
+        self.listeners: list[Listener] = []
+        if log is not None:
+            self.listeners.append(partial(_write, RunLog(log, every=log_every)))
+        self.plan = Plan(self.rules, [], guard)
+        self.is_bound = False
+        self.report: Report | None = None
+        self.epoch: float | None = None
+        self.backlog: Any = None
+        """Steps that a device took and the host has not read. See `torch/_device/transfer.py`."""
+        self.restore(HOST, states.blank(self.rules))
+
+    def bind(self, entries: Sequence[Entry], others: Sequence[Entry] = ()) -> None:
+        """Plan for these tensors. Patterns may also match `others`, which may join later."""
+        if not self.is_bound and (entries or others):
+            check_selections(self.rules, [*entries, *others])
+            self.is_bound = True
+        elif self.is_bound:
+            for rule in self.rules:
+                check_still_held([*entries, *others], rule.only, rule.exclude)
+        plan, saved = Plan(self.rules, entries, self.guard), self.export()
+        self.plan = plan
+        self.restore(self.xp, saved)
+
+    def decide(self, backend: Backend, loss_scale: Array = None) -> Result:
+        """Run the rules on the host. The state does not change until `accept`."""
+        if self.xp is not HOST:
+            self.restore(HOST, self.export())
+        plan, state = self.plan, self.state
+        limits = plan.limits(HOST, state.step, self.epoch)
+        if plan.is_one_global_norm and loss_scale is None:
+            result = short_paths.step_on_host(backend, state, limits[0])
+            if result is not None:
+                return result
+        with np.errstate(all="ignore"):  # both sides of a `where` are computed
+            return plan.run(HOST, backend, state, limits, loss_scale)
+
+    def accept(self, result: Result, present: Sequence[Any] | None) -> Report:
+        """Take the step into the state. Under `nonfinite="raise"`, raise and keep the state."""
+        report = self.report = Report(HOST, self.plan.context, result.outcome, present)
+        if result.outcome.nonfinite_in_a_row and self.guard.nonfinite == "raise":
+            self.announce(report)
+        self.state, self.steps = result.state, result.outcome.step + 1
+        return report
+
+    def announce(self, *reports: Report) -> None:
+        """Tell the listeners, then warn or raise. It comes last, so an error finds all done."""
+        for listener in self.listeners:
+            for report in reports:
+                listener(report)
+        for report in reports:
+            report.check()
+
+    def catch_up(self) -> None:
+        """Wait for the steps that a device has taken, and announce them."""
+        if self.backlog is not None:
+            self.backlog.settle(wait=True)
+
+    def export(self) -> states.Saved:
+        self.catch_up()
+        return states.export(self.xp, self.state, self.plan.context.names, self._saved)
+
+    def restore(self, xp: Namespace, saved: states.Saved) -> None:
+        """Take `saved` as the state, in arrays of `xp`."""
+        self.catch_up()
+        with xp.lasting():
+            self.state = states.restore(xp, saved, self.rules, self.plan.context.names)
+        self.xp, self._saved = xp, saved  # `_saved` also keeps the history of absent tensors
+        self.steps: int | None = saved["step"]
+        """The step count as the host knows it. `None` once a CUDA graph counts by itself."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.catch_up()
+        return vars(self) | {"backlog": None}
+
+
+def _write(log: RunLog, report: Report) -> None:
+    if _is_first_rank(report):
+        log._record(report)
+
+
+class Stateful:
+    """What users see of a Ledger, in every eager face."""
+
+    _ledger: Ledger
+
+    @property
+    def report(self) -> Report | None:
+        """The Report of the last clip, or `None` before the first."""
+        return self._ledger.report
+
+    @property
+    def epoch(self) -> float | None:
+        """The epoch that schedules with `unit="epoch"` read. Set it as each epoch starts."""
+        return self._ledger.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: float | None) -> None:
+        if epoch is not None:
+            epoch = checks.number("epoch", epoch, "a number from 0 up", lambda x: 0 <= x < math.inf)
+            epoch = int(epoch) if epoch.is_integer() else epoch
+        self._ledger.epoch = epoch
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step, the epoch and each rule's history, as data that JSON can hold."""
+        return copy.deepcopy(self._ledger.export() | {"epoch": self._ledger.epoch})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from `state`, which `state_dict()` gave. A rule with no history starts afresh."""
+        ledger = self._ledger
+        saved = states.adopt(state, ledger.rules)
+        ledger.restore(ledger.xp, saved)
+        if saved["epoch"] is not None:
+            ledger.epoch = saved["epoch"]

@@ -1,0 +1,140 @@
+"""`attach`: a Clipper that an optimizer runs at the right moment.
+
+hook         finds that moment in one optimizer      wrappers  and in one that wraps another
+snapshot     takes back a step that had begun        methods   intercepts a method
+checkpoints  keeps the state in the optimizer's
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from gradclip._core.ledger import Ledger
+from gradclip._core.options import MAX_SKIPS, Guard, LogPath, NonFinite
+from gradclip._core.report import Report
+from gradclip._rules.text import Rules, describe
+from gradclip.torch._appliers import Applier, ByHand, Fold
+from gradclip.torch._attach.checkpoints import Checkpoints
+from gradclip.torch._attach.hook import StepHook
+from gradclip.torch._attach.wrappers import WrapperHook, layers_of
+from gradclip.torch._clipper import Clipper
+from gradclip.torch._sharded import join
+from gradclip.torch._sources import OptimizerSource
+from gradclip.torch._step import Step
+
+_attached: "weakref.WeakSet[AttachedClipper]" = weakref.WeakSet()
+
+
+def attach(
+    optimizer: Optimizer,
+    rules: Rules,
+    *,
+    model: nn.Module | None = None,
+    nonfinite: NonFinite = "skip",
+    max_skips: int | None = MAX_SKIPS,
+    log: LogPath = None,
+    log_every: int | None = None,
+    engine: str = "auto",
+    split_over: Any = None,
+) -> "AttachedClipper":
+    """Clip in every `optimizer.step()`: after accumulation and unscaling, before the update.
+
+    A step with NaN or inf is skipped, and the clipper's state travels in `optimizer.state_dict()`.
+
+    Args:
+        optimizer: Any PyTorch optimizer, or one that wraps another. One whose update a clip could
+            not bound is refused, with the reason.
+        rules: A rule, a list of rules, or their text. An empty list only measures and guards.
+        model: The module that supplies the parameters' names and layouts.
+        nonfinite: What NaN or inf leads to: `"skip"` the step, `"raise"`, or `"zero"` the elements.
+        max_skips: Raise once this many steps in a row had NaN or inf. `None` never raises.
+        log: The path of a run log to append each step to.
+        log_every: How often the log keeps the norm of each tensor, as `every` in `RunLog`.
+        engine: What does the arithmetic: `"auto"`, `"foreach"` or `"triton"`.
+        split_over: A process group whose ranks hold different parameters, as pipeline stages do.
+
+    Returns:
+        The clipper, with `report`, `epoch`, `state_dict()` and `detach()`.
+
+    >>> import torch
+    >>> from gradclip import GlobalNorm
+    >>> model = torch.nn.Linear(2, 1, bias=False)
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    >>> clipper = attach(optimizer, GlobalNorm(1.0), model=model)
+    >>> model(torch.tensor([3.0, 4.0])).backward()
+    >>> optimizer.step()
+    >>> clipper.report
+    Report(step=0, norm=5, norm_after=1, clipped=True, skipped=False)
+    """
+    layers = layers_of(optimizer)
+    ledger = Ledger(rules, Guard(nonfinite, max_skips), log, log_every)
+    return AttachedClipper(layers, ledger, OptimizerSource(layers[-1], model, engine, split_over))
+
+
+class AttachedClipper(Clipper):
+    """The Clipper that `attach` returns. `layers` are the optimizer and those that it wraps."""
+
+    def __init__(self, layers: list[Optimizer], ledger: Ledger, source: OptimizerSource) -> None:
+        _refuse_second_clipper(layers)
+        self._layers, self._ledger, self._source = layers, ledger, source
+        self._step = Step(source, ledger, ByHand(source))
+        self._undo: list[Callable[[], Any]] = []
+        self._install(resume=True)
+
+    def clip(self) -> Report:
+        """Refused: the optimizer's step already clips, and would do so a second time."""
+        if self._undo:
+            raise RuntimeError(
+                "This clipper is attached, so optimizer.step() already clips. Remove the call to "
+                "clip(), or clip by hand with Clipper(params, rules) in place of attach()."
+            )
+        return super().clip()
+
+    def detach(self) -> None:
+        """Stop clipping, and take the clipper's state out of the optimizer."""
+        while self._undo:
+            self._undo.pop()()
+        self._step.applier = ByHand(self._source)
+        self._ledger.catch_up()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_undo": bool(self._undo)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy attaches to the copy of the optimizer, which has lost its hooks."""
+        vars(self).update(state, _undo=[])
+        if state["_undo"]:
+            _refuse_second_clipper(self._layers)
+            self._install(resume=False)
+
+    def _install(self, *, resume: bool) -> None:
+        layers, step, inner = self._layers, self._step, self._layers[-1]
+        fold = Fold(self._source) if len(layers) == 1 and Fold.suits(inner) else None
+        applier = fold or Applier()
+        if len(layers) == 1:
+            wrapper, hook = None, StepHook(inner, step.take, applier.finish, fold)
+        else:
+            wrapper = WrapperHook(layers, self._ledger, step.take, applier.finish)
+            hook = StepHook(inner, wrapper.clip, wrapper.finish)
+        checkpoints = Checkpoints(layers, self, wrapper)
+        if resume:  # a checkpoint may have been loaded first
+            checkpoints.resume()
+        step.applier = applier
+        for part in filter(None, (hook, wrapper, checkpoints)):
+            self._undo += part.install()  # type: ignore[attr-defined]
+        _attached.add(self)
+        self._undo += [lambda: _attached.discard(self), lambda: join.forget(self._source)]
+
+
+def _refuse_second_clipper(layers: list[Optimizer]) -> None:
+    firsts = {id(layer.param_groups[0]) for layer in layers}  # wrappers often share their groups
+    for clipper in list(_attached):
+        if any(id(group) in firsts for layer in clipper._layers for group in layer.param_groups):
+            raise ValueError(
+                f"This optimizer is already attached, with {describe(clipper._ledger.rules)}, and "
+                "would clip twice. Give all the rules to one attach() as a list, or detach() the "
+                "first clipper."
+            )

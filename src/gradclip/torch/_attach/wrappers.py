@@ -1,0 +1,163 @@
+"""Optimizers that wrap another, as SAM, Lookahead and Opacus' do.
+
+The clip runs at the innermost optimizer's step, where the real update reads the gradients. On a
+skip that step is left out, the wrappers run to their end, and a Snapshot takes back what they did.
+
+A wrapper that is seen to hand the gradients on unchanged is clipped before its own step from then
+on. It may read them itself, and a skip then needs no copy.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from gradclip._core.ledger import Ledger
+from gradclip._core.report import NonFiniteGradientError
+from gradclip.torch._attach.hook import scaler_of
+from gradclip.torch._attach.methods import closure_of, intercept, with_closure
+from gradclip.torch._attach.snapshot import Snapshot, parameters_of
+from gradclip.torch._introspect import is_checkpoint_probe
+from gradclip.torch._refusals import FIRST_HALVES, SECOND_HALVES, refuse_optimizer
+
+# These only forward each call, and a trainer may step what is inside without them.
+_PROXIES = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
+
+
+def layers_of(optimizer: Any) -> list[Optimizer]:
+    """The optimizer, then each that is wrapped and holds all its parameters. Raises if unfit."""
+    while _PROXIES & {kind.__name__ for kind in type(optimizer).__mro__}:
+        optimizer = optimizer.optimizer
+    layers = [optimizer]
+    while True:
+        members = [x for x in _members(layers[-1]) if not any(x is outer for outer in layers)]
+        refuse_optimizer(layers[-1], members)
+        own = set(map(id, parameters_of(layers[-1])))
+        whole = len(members) == 1 and set(map(id, parameters_of(members[0]))) == own
+        # ZeroRedundancyOptimizer's inner optimizer has a shard, which may be all on some rank.
+        if not whole or hasattr(type(layers[-1]), "join_process_group"):
+            return layers
+        layers.append(members[0])
+
+
+def _members(optimizer: Any) -> list[Any]:
+    """The optimizers among its attributes, and in lists and dicts there."""
+    found: dict[int, Any] = {}
+    for value in getattr(optimizer, "__dict__", {}).values():
+        held = value.values() if isinstance(value, dict) else value
+        for item in held if isinstance(value, (dict, list, tuple)) else [value]:
+            if hasattr(type(item), "step") and hasattr(item, "param_groups"):
+                found[id(item)] = item
+    return list(found.values())
+
+
+class WrapperHook:
+    """Stands between the innermost optimizer's StepHook and the `clip` and `finish` of the step."""
+
+    def __init__(
+        self,
+        layers: Sequence[Optimizer],
+        ledger: Ledger,
+        clip: Callable[[Any, Any], bool],
+        finish: Callable[[], None],
+    ) -> None:
+        self._wrappers, self._ledger, self._clip, self._finish = layers[:-1], ledger, clip, finish
+        self.hands_on: bool | None = None
+        """Whether the gradients reach the inner step unchanged. `None` until that is known."""
+        self._inside = self._skipped = self._reached = self._learning = False
+        self._options: Any = {}
+        self._snapshot: Snapshot | None = None
+        self._clipped: tuple[Any, Any, Any] | None = None  # gradients, and the state before
+
+    def install(self) -> list[Callable[[], Any]]:
+        """Return what undoes it."""
+        outer, names = self._wrappers[0], ("step", *FIRST_HALVES, *SECOND_HALVES)
+        return [intercept(outer, name, partial(self._around, name)) for name in names]
+
+    def clip(self, loss_scale: Any, found_inf: Any) -> bool:
+        """The inner optimizer is about to read the gradients."""
+        snapshot, self._reached = self._snapshot, True
+        if snapshot is not None:
+            snapshot.stop_watching()
+        if self._clipped is not None:
+            (marks, *before), self._clipped = self._clipped, None
+            if marks == self._marks():
+                return False
+            self.hands_on = False
+            self._ledger.state, self._ledger.steps = before  # this clip replaces the earlier one
+        learning = self._learning and snapshot is not None and snapshot.has_tensors
+        unchanged = learning and snapshot.gradients_are_as_kept()  # type: ignore[union-attr]
+        if loss_scale is None and found_inf is None:
+            loss_scale, found_inf = scaler_of(self._wrappers[0], self._options)
+        self._skipped = self._clip(loss_scale, found_inf)
+        if self._skipped and snapshot is not None:
+            snapshot.keep_tensors()  # for what the wrappers do after the inner step
+        elif learning and self._ledger.report and self._ledger.report.norms:
+            self.hands_on = unchanged
+        return self._skipped
+
+    def finish(self) -> None:
+        """The inner step is over, but a wrapper may have more to add to the weights."""
+        if not self._inside:
+            self._finish()
+
+    @torch._disable_dynamo  # torch.compiler.disable would import the compiler at once
+    def _around(self, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._inside or is_checkpoint_probe(self._wrappers[0]):
+            return method(*args, **kwargs)
+        self._inside, self._skipped, self._reached, self._options = True, False, False, kwargs
+        try:
+            if name == "step":
+                return self._step(method, args, kwargs)
+            if name in FIRST_HALVES or self._snapshot is None:
+                self._snapshot = Snapshot(self._wrappers, gradients=False)
+                self._snapshot.keep_tensors()
+            return method(*args, **kwargs)
+        except NonFiniteGradientError:
+            self._skipped = True
+            raise
+        finally:
+            self._inside, self._learning, self._options = False, False, {}
+            if name not in FIRST_HALVES:
+                self._end()
+
+    def _step(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        closure = closure_of(args, kwargs)
+        if closure is None and self.hands_on:
+            before = self._ledger.state, self._ledger.steps
+            if self._clip(*scaler_of(self._wrappers[0], kwargs)):
+                vars(self._wrappers[0])["_opt_called"] = True  # or schedulers warn
+                return None
+            self._clipped = self._marks(), *before
+            return method(*args, **kwargs)
+        self._learning = closure is None and self.hands_on is None and self._snapshot is None
+        snapshot = self._snapshot or Snapshot(self._wrappers, gradients=self._learning)
+        self._snapshot = snapshot
+
+        def unwatched(*args: Any, **kwargs: Any) -> Any:
+            snapshot.stop_watching()
+            loss = closure(*args, **kwargs)
+            snapshot.watch()
+            return loss
+
+        if closure is not None:
+            args, kwargs = with_closure(args, kwargs, unwatched)
+        snapshot.watch()
+        return method(*args, **kwargs)
+
+    def _end(self) -> None:
+        snapshot, self._snapshot = self._snapshot, None
+        if snapshot is not None:
+            snapshot.stop_watching()
+            if self._skipped:
+                snapshot.restore()
+        if not (self._reached or self._skipped) and (snapshot or self._clipped):
+            self.hands_on = False  # it accumulates, so only the inner step sees the whole gradient
+        self._clipped = None
+        self._finish()
+
+    def _marks(self) -> list[Any]:
+        grads = [param.grad for param in parameters_of(self._wrappers[0])]
+        return [grad if grad is None else (id(grad), grad._version) for grad in grads]

@@ -1,0 +1,54 @@
+"""The only looks at the stack and the heap, for what a library neither passes nor lets us ask."""
+
+import gc
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+def callers() -> Iterator[types.FrameType]:
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def calling(kind: type) -> Any:
+    """The innermost instance of `kind` whose method is running, or `None`."""
+    selves = (frame.f_locals.get("self") for frame in callers())
+    return next((found for found in selves if isinstance(found, kind)), None)
+
+
+def instances(kind: type) -> list[Any]:
+    """Every live instance of a class that `gc.freeze()` has not hidden. It takes about 0.1 s."""
+    return [x for x in gc.get_objects() if issubclass(type(x), kind)]
+
+
+def is_nested(optimizer: Optimizer) -> bool:
+    """Whether a subclass's step is calling its parent's. If not, the last step raised."""
+    steps = {id(_code_of(kind)) for kind in type(optimizer).__mro__ if "step" in vars(kind)}
+    return any(
+        id(frame.f_code) in steps and any(x is optimizer for x in frame.f_locals.values())
+        for frame in callers()
+    )
+
+
+def is_checkpoint_probe(optimizer: Optimizer) -> bool:
+    """torch.distributed.checkpoint makes an optimizer create its state by a step on zeros."""
+    if getattr(optimizer, "state", None):
+        return False
+    rate = optimizer.param_groups[0].get("lr", 0)
+    if not isinstance(rate, Tensor) and rate:
+        return False
+    return any(frame.f_code.co_name == "_init_optim_state" for frame in callers())
+
+
+def _code_of(kind: type) -> Any:
+    step = vars(kind)["step"]
+    while hasattr(step, "__wrapped__"):
+        step = step.__wrapped__
+    return getattr(step, "__code__", None)
