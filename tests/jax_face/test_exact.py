@@ -45,6 +45,26 @@ def test_shared_cases(case):
     suite.check(case, Driver)
 
 
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Trace the program that a GPU gets. It still runs on the CPU."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def test_the_program_for_a_gpu_has_no_branch_and_is_as_exact(as_on_a_gpu):
+    rules = [GlobalNorm(1.0, p=1), AGC(), Value(1.0)]
+    for clip in clip_by_global_norm(1.0), with_clipping(optax.adam(1.0), rules):
+        grads = suite.weights()
+        program = jax.jit(clip.update).lower(grads, clip.init(grads), grads)
+        assert "conditional(" not in program.compile().as_text()
+    suite.check(suite.CASES[-1], Driver)
+    for fault in faults.RANGE:
+        test_range(fault)
+
+
 @faults.each_range_fault
 def test_range(fault):
     with jax.enable_x64(fault.dtype == "float64"):

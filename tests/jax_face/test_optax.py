@@ -73,15 +73,6 @@ def test_multisteps_clips_the_mean_once_and_survives_nan():
     assert report(optimizer.init(GRADS)) is None
 
 
-@pytest.mark.parametrize(
-    ("inner", "message"),
-    [(optax.MultiSteps(optax.sgd(1), 2), "micro-batch"), (clip_by_rules([]), "already clips")],
-)
-def test_wrong_nesting_is_refused(inner, message):
-    with pytest.raises(ValueError, match=message):
-        with_clipping(inner, []).init(GRADS)
-
-
 def test_epochs_and_schedule_functions():
     optimizer = with_clipping(optax.sgd(1.0), GlobalNorm(piecewise({0: 5, 2: 2.5}, unit="epoch")))
     np.testing.assert_array_equal(steps(optimizer, GRADS, epoch=2)[0], [-1.5, -2])

@@ -16,8 +16,9 @@ if BACKEND == "tensorflow":
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
-else:
-    collect_ignore = ["test_replicas.py"]
+
+_ONLY_ON = {"test_replicas.py": "tensorflow", "test_waiting.py": "torch"}
+collect_ignore = [name for name, backend in _ONLY_ON.items() if backend != BACKEND]
 
 
 def pytest_collection_modifyitems(items):

@@ -172,6 +172,26 @@ def test_multi_optimizer_is_clipped_as_one(stepper):
     assert [v.numpy()[0] for v in variables] == [-1.5, -4]
 
 
+def test_any_wrapper_of_an_optimizer_that_accumulates_is_refused():
+    class Wrapper(optimizers.Optimizer):
+        def __init__(self, base):
+            super().__init__(learning_rate=1.0)
+            self.base = base
+
+    inner = optimizers.SGD(gradient_accumulation_steps=2)
+    for outer in Wrapper(inner), optimizers.MultiOptimizer(optimizers.OptimizerMap(inner)):
+        with pytest.raises(ValueError, match="each micro-batch"):
+            with_clipping(outer, GlobalNorm(1))
+
+
+def test_a_frozen_variable_that_is_given_a_gradient_is_clipped():
+    weight, optimizer = zeros(), with_clipping(optimizers.SGD(1.0), GlobalNorm(2.5))
+    optimizer.build([weight])
+    weight.trainable = False
+    optimizer.apply([keras.ops.array([3.0, 4.0])], [weight])
+    assert weight.numpy().tolist() == [-1.5, -2]
+
+
 def test_agc_reads_units_from_layers():
     x = keras.Input((3, 3, 2))
     y = keras.layers.Conv2DTranspose(3, 2, use_bias=False)(x)

@@ -84,15 +84,25 @@ def test_report_fields_are_tensors_while_tracing():
     assert (metrics["grad/clipped"], factors, norm) == (1, {"0": 0.5}, 5)
 
 
+@pytest.mark.parametrize("size", [30.0, np.nan])
+def test_a_variable_frozen_after_the_tape_is_still_clipped_and_guarded(size):
+    critic, optimizer = keras.Variable([0.0], name="critic"), keras.optimizers.SGD(1.0)
+    with tf.GradientTape() as tape:
+        loss = size * critic
+    grads = tape.gradient(loss, [critic])
+    critic.trainable = False
+    optimizer.apply(Clipper(GlobalNorm(1)).clip(grads, [critic])[0], [critic])
+    assert critic.numpy()[0] == pytest.approx(-1 if size == 30 else 0)
+
+
 def test_names_repeats_and_frozen_variables():
     a, b, frozen = tf.Variable([0.0]), tf.Variable([0.0]), tf.Variable([0.0], trainable=False)
     with tf.GradientTape() as tape:
-        tape.watch(frozen)
         loss = 3 * a + 4 * b + 100 * frozen
     params = [a, b, a, frozen]
-    clipped, report = Clipper(GlobalNorm(2.5)).clip(tape.gradient(loss, params), params)
-    np.testing.assert_array_equal(clipped, [[1.5], [2], [1.5], [100]])
-    assert report.norms == {"Variable": 3, "Variable#1": 4}
+    (*clipped, none), report = Clipper(GlobalNorm(2.5)).clip(tape.gradient(loss, params), params)
+    np.testing.assert_array_equal(clipped, [[1.5], [2], [1.5]])
+    assert none is None and report.norms == {"Variable": 3, "Variable#1": 4}
     nested = Clipper(Value(1, only="head.*")).clip({"head": GRADS, "body": None})[0]
     assert (nested["body"], nested["head"][0].numpy().tolist()) == (None, [1, 1])
 

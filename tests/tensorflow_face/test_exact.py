@@ -31,11 +31,13 @@ class Driver:
     def __init__(self, rules, weights, **options):
         self.clipper, params = Clipper(rules, **options), variables(weights)
         self.blank = self.clipper.state_dict()
-        self.clip = self.traced(lambda grads: self.clipper.clip(grads, params))
+        # Only the gradients are returned, so the graph optimizer is free to prune and fold.
+        self.clip = self.traced(lambda grads: self.clipper.clip(grads, params)[0])
 
     def step(self, grads):
-        applied, report = self.clip([tf.constant(grad) for grad in grads.values()])
-        return dict(zip(grads, applied, strict=True)), report
+        applied = self.clip([tf.constant(grad) for grad in grads.values()])
+        assert [(x.shape, x.dtype) for x in applied] == [(x.shape, x.dtype) for x in grads.values()]
+        return dict(zip(grads, applied, strict=True)), self.clipper.report
 
     def resume(self):
         saved = json.dumps(self.clipper.state_dict(), allow_nan=False)
@@ -43,18 +45,42 @@ class Driver:
         self.clipper.load_state_dict(json.loads(saved))
 
 
+def driver(mode):
+    return type("Driver", (Driver,), {"traced": staticmethod(MODES[mode])})
+
+
 @suite.each_case
-def test_shared_cases(case):
-    suite.check(case, Driver)
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_shared_cases(case, mode):
+    suite.check(case, driver(mode))
 
 
-@pytest.mark.parametrize("mode", ["eager", "graph"])
-def test_the_longest_case_without_xla(mode):
-    suite.check(suite.CASES[-1], type("Driver", (Driver,), {"traced": staticmethod(MODES[mode])}))
+def test_the_longest_case_eagerly():
+    suite.check(suite.CASES[-1], driver("eager"))
+
+
+@each_mode
+@pytest.mark.parametrize("known", [False, True], ids=["arguments", "constants"])
+def test_a_skip_gives_zeros_of_every_shape_and_dtype(traced, known):
+    grads = [tf.constant([np.nan, 1.0]), tf.ones((2, 3), tf.half), tf.constant(2j), tf.ones(())]
+    clipper = Clipper(GlobalNorm(1))
+    clip = traced(lambda given: clipper.clip(grads if known else given)[0])
+    for clipped, grad in zip(clip(grads), grads, strict=True):
+        np.testing.assert_array_equal(clipped.numpy(), tf.zeros_like(grad).numpy(), strict=True)
+
+
+def test_the_xla_program_for_a_gpu_has_no_branch_and_is_as_exact(monkeypatch):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [kind])
+    clipper = Clipper(GlobalNorm(1e-30))
+    both = xla(lambda grads: clipper.clip(grads)[0] + clip_by_global_norm(grads, 1e-30)[0])
+    for size in 1e-25, 1, 1e30:
+        grads = [tf.constant([3.0, 4.0]) * size]
+        np.testing.assert_allclose(both(grads), [[6e-31, 8e-31]] * 2, rtol=1e-6)
+    assert "conditional(" not in both.experimental_get_compiler_ir(grads)("optimized_hlo")
 
 
 @faults.each_range_fault
-@pytest.mark.parametrize("mode", ["eager", "xla"])
+@pytest.mark.parametrize("mode", ["graph", "xla"])
 def test_range(fault, mode):
     clipper = Clipper(GlobalNorm(fault.limit, p=fault.p))
     both = MODES[mode](lambda grads: (clipper.clip(grads), clip_by_global_norm(grads, fault.limit)))

@@ -115,6 +115,14 @@ def adopt(saved: Any, rules: Sequence[Rule]) -> Saved:
     return fitted | {key: saved[key] for key in (*_COUNTERS, "epoch")}
 
 
+def rename(saved: Saved, names: Mapping[str, str]) -> None:
+    """Move each tensor's history from its old name to the one that `names` gives."""
+    for values in (entry["values"] for entry in saved["history"]):
+        for key, value in values.items():
+            if isinstance(value, dict):
+                values[key] = {names.get(name, name): x for name, x in value.items()}
+
+
 def _blank_entry(rule: Rule) -> dict[str, Any]:
     values = {
         key: 0.0 if length is None else {} if length == PER_TENSOR else [0.0] * length

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from gradclip._rules import checks
 from gradclip._rules.base import Needs, Rule
 from gradclip._rules.namespace import Array, Namespace
 from gradclip._rules.norms import Scale, shrink
-from gradclip._rules.schedules import Limit, Piecewise
+from gradclip._rules.schedules import Limit, checked_limit
 from gradclip._rules.selection import Entry
 
 
@@ -63,9 +64,8 @@ class AGC(Rule):
 
 
 def _checked_ratio(name: str, value: Any) -> Limit:
-    if isinstance(value, Piecewise) or callable(value):
-        return value
-    return checks.number(name, value, "a number above 0, such as 0.01", lambda x: x > 0)
+    check = partial(checks.number, wanted="a number above 0, such as 0.01", accept=lambda x: x > 0)
+    return checked_limit(name, value, check)
 
 
 def _checked_floor(name: str, value: Any) -> float:

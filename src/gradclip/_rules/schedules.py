@@ -1,5 +1,6 @@
 """Limits that change during a run."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -33,6 +34,19 @@ class Piecewise:
         return limit
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class TracedLimit:
+    """A limit that JAX is tracing, as under `optax.inject_hyperparams`. It acts as a schedule."""
+
+    value: Array
+
+    def __repr__(self) -> str:
+        return "<traced>"
+
+    def __call__(self, step: Array) -> Array:
+        return self.value
+
+
 Limit: TypeAlias = float | str | Piecewise | Callable[[Any], Any]
 
 
@@ -58,10 +72,11 @@ def piecewise(limits: Mapping[int, float], *, unit: Literal["step", "epoch"] = "
     return Piecewise(tuple(sorted(pieces.items())), unit)
 
 
-def checked_limit(name: str, limit: Any) -> Limit:
+def checked_limit(name: str, limit: Any, check: Callable[..., float] = checks.limit) -> Limit:
     if isinstance(limit, Piecewise) or callable(limit):
         return limit
-    return checks.limit(name, limit)
+    is_traced = "jax" in sys.modules and isinstance(limit, sys.modules["jax"].core.Tracer)
+    return TracedLimit(limit) if is_traced else check(name, limit)
 
 
 def limit_at(xp: Namespace, limit: Limit, step: Array, epoch: Array) -> Array:

@@ -10,10 +10,14 @@ from jax import lax
 from jax import numpy as jnp
 
 from gradclip._rules.namespace import Array
-from gradclip._traced.ops import Ops, Parts, T
+from gradclip._traced.ops import Ops, T
 
 
 class _Jax(Ops):
+    @property
+    def branches(self) -> bool:  # type: ignore[override]
+        return jax.default_backend() != "gpu"
+
     def to_host(self, x: Array) -> "np.ndarray | None":
         return None if is_traced(x) else np.asarray(x)
 
@@ -38,17 +42,11 @@ class _Jax(Ops):
     def constant(self, x: Array) -> Array:
         return lax.stop_gradient(x)
 
-    def cast(self, x: Array, dtype: Any) -> Array:
-        return x if x.dtype == dtype else x.astype(dtype)
-
-    def parts(self, x: Array) -> Parts:
-        return (x.real, x.imag) if x.dtype.kind == "c" else (x,)
-
     def joined(self, real: Array, imaginary: Array) -> Array:
         return lax.complex(real, imaginary)
 
     def layout(self, x: Array) -> Hashable:
-        return getattr(x, "aval", (x.shape, x.dtype))  # which holds the sharding, if it is explicit
+        return getattr(x, "aval", (x.shape, x.dtype))  # an aval includes explicit sharding
 
     def __reduce__(self) -> tuple[Any, ...]:
         return namespace, (np.dtype(self.dtype).itemsize * 8,)

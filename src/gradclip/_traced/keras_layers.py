@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-LAST = (-1, 1)  # `Units`: the first axis of the outputs, and how many axes they lie along
+LAST = (-1, 1)  # as `Units`: the outputs lie along one axis, the last
 
 
 def name_of(variable: Any) -> str:

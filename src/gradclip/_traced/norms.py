@@ -1,40 +1,43 @@
 """Norms of immutable arrays that neither overflow nor underflow, for the price of one read.
 
 Squares are summed as they are. Only a sum that has left the safe range is taken again, with the
-elements times a power of two, in a branch that a healthy step does not enter.
+elements times a power of two (a rescaler), in a branch that a healthy step does not enter. Where
+a branch is costly, one read yields the sums for every rescaler, and a select picks among them.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from itertools import accumulate, pairwise
+from typing import TypeAlias
 
 from gradclip._rules.namespace import Array
 from gradclip._traced.ops import Ops, Parts
 
 Measured: TypeAlias = tuple[Array, Array, Array]
-"""(each, total, unit), as `Backend.measure` returns them."""
+"""(each, total, multiplier), as `Backend.measure` returns them."""
 
 # XLA's compile time goes by the kernel, and a small tensor's sum takes three, twice over with the
 # retry. So where there are many small tensors, those of one shape are summed in one kernel.
 _MANY = 32
 _STACKED = (4096, 256)  # (largest size, most in a batch); stacking copies, which cost 30% at 16K
-_FOLDED = (65536, 32)
+_ADDED = (65536, 32)
 
 
 def global_norm(xp: Ops, tensors: Sequence[Parts]) -> tuple[Array, Array]:
-    """(total, unit): the 2-norm of all together, which is cheaper than that of each."""
-    batches = [[x for i in batch for x in tensors[i]] for batch in _batches(xp, tensors, *_FOLDED)]
+    """(total, multiplier): the 2-norm of all together, which is cheaper than that of each."""
+    if not tensors:
+        return xp.number(0.0), xp.number(1.0)
+    batches = [[x for i in batch for x in tensors[i]] for batch in _batches(xp, tensors, *_ADDED)]
 
     def squares(rescaler: Array) -> Array:
-        sums = [_folded(xp, batch, rescaler) for batch in batches if len(batch) > 1]
+        sums = [_added(xp, batch, rescaler) for batch in batches if len(batch) > 1]
         if alone := [batch[0] for batch in batches if len(batch) == 1]:
             sums.append(xp.sum(xp.sum_squares(_wide(xp, x, rescaler) for x in alone)))
         return xp.sum(xp.stack(sums))
 
-    first = squares(None)
-    return _rooted(xp, first, squares)[1:]
+    return _rooted(xp, squares(None), squares)[1:]
 
 
 def tensor_norms(xp: Ops, tensors: Sequence[Parts | None], p: float) -> Measured:
@@ -46,14 +49,14 @@ def tensor_norms(xp: Ops, tensors: Sequence[Parts | None], p: float) -> Measured
     if p == 2:
         batches = _batches(xp, found, *_STACKED)
         present = [present[i] for batch in batches for i in batch]
-        each, total, unit = _two_norms(xp, [[found[i] for i in batch] for batch in batches])
+        each, total, multiplier = _two_norms(xp, [[found[i] for i in batch] for batch in batches])
     else:
-        each, total, unit = _p_norms(xp, found, p)
+        each, total, multiplier = _p_norms(xp, found, p)
     if present != list(range(len(tensors))):
         places = {position: place for place, position in enumerate(present)}
         padded = xp.concatenate([each, xp.array([0.0])])
         each = xp.gather(padded, [places.get(i, len(present)) for i in range(len(tensors))])
-    return each, total, unit
+    return each, total, multiplier
 
 
 def block_norms(
@@ -66,10 +69,10 @@ def block_norms(
     first = [block(None) for block in blocks]
 
     def again(rescalers: Array) -> Array:
-        # A gradient of zeros looks like an underflow on every step, so read no more than it.
+        # A gradient of zeros looks like an underflow on every step, so only it is read again.
         sums = [
-            xp.cond(_rescales(xp, own), partial(block, own), partial(_same, old))
-            for block, old, own in zip(blocks, first, split(rescalers, lengths), strict=True)
+            xp.if_needed(_rescales(xp, own), partial(block, own), partial(first.__getitem__, i))
+            for i, (block, own) in enumerate(zip(blocks, split(rescalers, lengths), strict=True))
         ]
         return xp.concatenate(sums)
 
@@ -77,11 +80,7 @@ def block_norms(
 
 
 def split(vector: Array, lengths: Sequence[int]) -> list[Array]:
-    pieces, start = [], 0
-    for length in lengths:
-        pieces.append(vector[start : start + length])
-        start += length
-    return pieces
+    return [vector[start:end] for start, end in pairwise([0, *accumulate(lengths)])]
 
 
 def squares_along(xp: Ops, parts: Parts, rescalers: Array, axes: tuple[int, ...]) -> Array:
@@ -91,9 +90,16 @@ def squares_along(xp: Ops, parts: Parts, rescalers: Array, axes: tuple[int, ...]
 
 def _rooted(xp: Ops, squares: Array, again: Callable[[Array], Array]) -> Measured:
     rescalers = xp.rescaler(xp.raw_sqrt(xp.constant(squares)))
-    return xp.cond(
+
+    def rescaled() -> Array:
+        if xp.branches:
+            return again(rescalers)
+        up, down = (again(xp.rescaler(xp.ops.zeros_like(squares) + x)) for x in (0.0, math.inf))
+        return xp.where(rescalers > 1, up, xp.where(rescalers < 1, down, squares))
+
+    return xp.if_needed(
         _rescales(xp, rescalers),
-        lambda: _fitted(xp, xp.sqrt(again(rescalers)), rescalers, 2.0),
+        lambda: _fitted(xp, xp.sqrt(rescaled()), rescalers, 2.0),
         lambda: (xp.sqrt(squares), xp.sqrt(xp.sum(squares)), xp.number(1.0)),
     )
 
@@ -101,9 +107,9 @@ def _rooted(xp: Ops, squares: Array, again: Callable[[Array], Array]) -> Measure
 def _fitted(xp: Ops, norms: Array, rescalers: Array, p: float) -> Measured:
     """Undo the rescaling, as far as the range allows."""
     fits = xp.isfinite(xp.norm(xp.constant(norms / rescalers), p))
-    unit = xp.where(fits, xp.number(1.0), xp.number(xp._edge))
-    each = norms / (rescalers * unit)
-    return each, xp.norm(each, p), unit
+    multiplier = xp.where(fits, xp.number(1.0), xp.number(xp._edge))
+    each = norms / (rescalers * multiplier)
+    return each, xp.norm(each, p), multiplier
 
 
 def _two_norms(xp: Ops, batches: Sequence[Sequence[Parts]]) -> Measured:
@@ -133,7 +139,7 @@ def _p_norms(xp: Ops, tensors: Sequence[Parts], p: float) -> Measured:
 
     each = norms(None)
     total = xp.norm(each, p)
-    return xp.cond(total > xp.huge, again, lambda: (each, total, xp.number(1.0)))
+    return xp.if_needed(total > xp.huge, again, lambda: (each, total, xp.number(1.0)))
 
 
 def _batches(xp: Ops, tensors: Sequence[Parts], largest: int, most: int) -> list[list[int]]:
@@ -150,7 +156,7 @@ def _batches(xp: Ops, tensors: Sequence[Parts], largest: int, most: int) -> list
     return alone + [g[i : i + most] for g in alike.values() for i in range(0, len(g), most)]
 
 
-def _folded(xp: Ops, arrays: Sequence[Array], rescaler: Array) -> Array:
+def _added(xp: Ops, arrays: Sequence[Array], rescaler: Array) -> Array:
     """One sum of squares over arrays of the same shape."""
     squares = _squared(xp, arrays, rescaler)
     # The select changes no value. It makes XLA's CPU compiler emit one loop for the additions, in
@@ -165,12 +171,12 @@ def _squared(xp: Ops, arrays: Sequence[Array], rescaler: Array) -> Array:
 
 def _wide(xp: Ops, x: Array, rescaler: Array) -> Array:
     x = xp.cast(x, xp.dtype)
-    return x if rescaler is None else xp.multiply(x, rescaler)
+    if rescaler is None:
+        return x
+    x = xp.multiply(x, rescaler)
+    # The clamp stops XLA from moving a constant rescaler outside the square, where it overflows.
+    return x if xp.branches else xp.minimum(abs(x), xp.huge)
 
 
 def _rescales(xp: Ops, rescalers: Array) -> Array:
     return xp.any((rescalers < 1) | (rescalers > 1))  # `!=` is by identity in TensorFlow 1 graphs
-
-
-def _same(x: Any) -> Any:
-    return x

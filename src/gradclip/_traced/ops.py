@@ -1,6 +1,7 @@
 """What a framework with immutable arrays supplies, beyond the operations that rules use."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 from gradclip._rules.namespace import Array, Namespace
@@ -20,26 +21,37 @@ class Ops(Namespace):
     in_place = True
     """Whether a fused result may take its input's memory, and so need not be written at all."""
 
+    branches = True
+    """Whether a branch is cheap. On a GPU the host would wait for its condition."""
+
     def cond(self, condition: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
         """Run only one of two functions, which return arrays of the same shapes and dtypes."""
         return then() if condition else otherwise()
 
-    def switch(self, index: Array, branches: Sequence[Callable[[], T]]) -> T:
-        """As `cond`, for more than two. It is used only where nothing fuses."""
-        return branches[int(index)]()
+    def if_needed(self, condition: Array, careful: Callable[[], T], usual: Callable[[], T]) -> T:
+        """As `cond`, where `careful` is always right and `usual` only saves time."""
+        return self.cond(condition, careful, usual) if self.branches else careful()
+
+    def switch(self, passes: Array, ways: Sequence[Callable[[], T]]) -> T:
+        """Run `ways[passes]`, or a later one, which is right too. Only where nothing fuses."""
+        return ways[int(passes)]()
+
+    def verified(self, step: Callable[[], Any], careful: bool) -> tuple[Any, bool]:
+        """`step()`, and the `careful` to pass next time. Only `TorchOps` has a guess to verify."""
+        return step(), careful
 
     def constant(self, x: Array) -> Array:
         """`x`, with no derivative."""
         return x
 
     def cast(self, x: Array, dtype: Any) -> Array:
-        return x.astype(dtype)
+        return x if x.dtype == dtype else x.astype(dtype)
 
     def parts(self, x: Array) -> Parts:
-        raise NotImplementedError
+        return (self.ops.real(x), self.ops.imag(x)) if _is_complex(x.dtype) else (x,)
 
     def joined(self, real: Array, imaginary: Array) -> Array:
-        raise NotImplementedError
+        return self.ops.complex(real, imaginary)
 
     def layout(self, x: Array) -> Hashable:
         """Equal for arrays that can be stacked. `None` if the shape is not known yet."""
@@ -80,8 +92,8 @@ class Ops(Namespace):
         """The step as a schedule function receives it."""
         return step
 
-    def stored(self, grad: Any) -> tuple[Array, Array]:
-        """(values, rows) of a gradient. Unless `rows` is `None`, the next three are needed."""
+    def values_and_rows(self, grad: Any) -> tuple[Array, Array]:
+        """`rows` is `None` unless the gradient is sparse, which needs the next three methods."""
         return grad, None
 
     def merged(self, parts: Sequence[Array], rows: Array) -> tuple[Parts, Array]:
@@ -96,6 +108,12 @@ class Ops(Namespace):
         raise NotImplementedError
 
 
-def bits_for(dtypes: Iterable[Any]) -> int:
-    """The width to work in: 64 if any of these dtypes is that wide, else 32."""
-    return 64 if any("float64" in name or "complex128" in name for name in map(str, dtypes)) else 32
+def bits_for(arrays: Iterable[Any]) -> int:
+    """The width to work in: 64 if any of these arrays or dtypes is that wide, else 32."""
+    names = map(str, {getattr(x, "dtype", x) for x in arrays})
+    return 64 if any("float64" in name or "complex128" in name for name in names) else 32
+
+
+@cache
+def _is_complex(dtype: Any) -> bool:
+    return "complex" in str(dtype)

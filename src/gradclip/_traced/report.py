@@ -17,7 +17,7 @@ class Packed(NamedTuple):
     counters: Array
     """Integers: the steps taken, the skips in a row, and those of them for NaN or inf."""
     figures: Array
-    """The norm, the norm after, clipped, skipped, the unit, and 1 + the number of tensors."""
+    """The norm, the norm after, clipped, skipped, the multiplier, and 1 + the number of tensors."""
     table: Array
     """Rows of norms, factors, norms before zeroing, and 1 where there was a gradient."""
 
@@ -27,21 +27,15 @@ def blank(count: int) -> Packed:
     return Packed(np.zeros(3, dtype=int), np.zeros(6), np.zeros((4, count)))
 
 
-def packed(xp: Ops, result: Result, present: Sequence[bool]) -> Packed:
+def pack(xp: Ops, result: Result, grads: Sequence[Array]) -> Packed:
     state, seen = result.state, result.outcome
-    figures = (
-        seen.norm,
-        seen.norm_after,
-        seen.clipped,
-        seen.skipped,
-        seen.multiplier,
-        len(present) + 1,
-    )
-    factors = xp.array([0.0] * len(present)) + seen.factors
+    figures = (seen.norm, seen.norm_after, seen.clipped, seen.skipped, seen.multiplier)
+    factors = xp.array([0.0] * len(grads)) + seen.factors
+    present = xp.array([float(grad is not None) for grad in grads])
     return Packed(
         xp.stack([state.step, state.skips_in_a_row, state.nonfinite_in_a_row]),
-        xp.stack([xp.array(x) for x in figures]),
-        xp.stack([seen.norms, factors, seen.raw_norms, xp.array(list(map(float, present)))]),
+        xp.stack([xp.array(x) for x in (*figures, len(grads) + 1)]),
+        xp.stack([seen.norms, factors, seen.raw_norms, present]),
     )
 
 
@@ -51,29 +45,28 @@ def tensor_count(figures: np.ndarray) -> int | None:
     return None if count < 0 else count
 
 
-class Snapshot(Report):
+class TracedReport(Report):
     """A Report over packed arrays. They may be traced, or be stacked by `scan` or `vmap`."""
 
-    __slots__ = ("_arrays", "_known", "_packed", "_read")
+    __slots__ = ("_arrays", "_known", "_packed")
 
     def __init__(
         self, xp: Namespace, context: Context, packed: Packed, present: Sequence[bool] | None = None
     ) -> None:
         """`present` serves while the arrays are traced, and their own record cannot be read."""
         self._arrays, self._context, self._packed, self._known = xp, context, packed, present
-        self._read: tuple[Namespace, Outcome, Any] | None = None
 
-    @property
-    def _xp(self) -> Namespace:  # type: ignore[override]
-        return self._unpacked()[0]
-
-    @property
-    def _outcome(self) -> Outcome:  # type: ignore[override]
-        return self._unpacked()[1]
-
-    @property
-    def _present(self) -> Any:  # type: ignore[override]
-        return self._unpacked()[2]
+    def __getattr__(self, name: str) -> Any:
+        """Fill in Report's slots on first use, so that making a Report waits for nothing."""
+        if name not in ("_xp", "_outcome", "_present"):
+            return object.__getattribute__(self, name)
+        host: Any = [self._arrays.to_host(x) for x in self._packed]
+        if any(x is None for x in host):  # traced arrays are not cached beyond their trace
+            traced = {"_xp": self._arrays, "_present": self._known}
+            return traced[name] if name in traced else _outcome(*self._packed)
+        present = host[2][..., 3, :].any(axis=tuple(range(host[2].ndim - 2))).tolist()
+        self._xp, self._outcome, self._present = HOST, _outcome(*host), present
+        return getattr(self, name)
 
     @property
     def nonfinite(self) -> list[str]:
@@ -93,7 +86,16 @@ class Snapshot(Report):
         return super().__repr__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Snapshot, (HOST, self._context, Packed(*map(np.asarray, self._packed)))
+        return TracedReport, (HOST, self._context, Packed(*map(np.asarray, self._packed)))
+
+    def __tf_flatten__(self) -> tuple[Any, Any]:
+        """With this pair of methods a `tf.function`, or a jitted one, can return a Report."""
+        return (self._arrays, self._context, self._known), tuple(self._packed)
+
+    @classmethod
+    def __tf_unflatten__(cls, static: Any, arrays: Any) -> "TracedReport":
+        xp, context, present = static
+        return cls(xp, context, Packed(*arrays), present)
 
     def _scalar(self, value: Array, kind: Any) -> Any:
         return np.asarray(value, dtype=kind) if self._is_stacked() else super()._scalar(value, kind)
@@ -107,27 +109,15 @@ class Snapshot(Report):
     def _is_stacked(self) -> bool:
         return self._xp is HOST and np.ndim(self._outcome.step) > 0
 
-    def _steps(self) -> "list[Snapshot]":
+    def _steps(self) -> "list[TracedReport]":
         host = [np.asarray(x) for x in self._packed]
         return [
-            Snapshot(HOST, self._context, Packed(*(x[index] for x in host)))
+            TracedReport(HOST, self._context, Packed(*(x[index] for x in host)))
             for index in np.ndindex(self._outcome.step.shape)
         ]
 
-    def _unpacked(self) -> tuple[Namespace, Outcome, Any]:
-        if self._read is not None:
-            return self._read
-        host = [self._arrays.to_host(x) for x in self._packed]
-        if any(x is None for x in host):  # not kept: a traced array belongs to the trace it is in
-            return self._arrays, _outcome(Packed(*self._packed)), self._known
-        counters, figures, table = map(np.asarray, host)
-        present = table[..., 3, :].any(axis=tuple(range(table.ndim - 2))).tolist()
-        self._read = HOST, _outcome(Packed(counters, figures, table)), present
-        return self._read
 
-
-def _outcome(packed: Packed) -> Outcome:
-    counters, figures, table = packed
+def _outcome(counters: Array, figures: Array, table: Array) -> Outcome:
     return Outcome(
         step=counters[..., 0] - 1,
         norm=figures[..., 0],

@@ -3,6 +3,8 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,11 +14,12 @@ from gradclip._core.options import Guard
 from gradclip._core.plan import Plan, check_selections
 from gradclip._core.state import State
 from gradclip._rules import checks
-from gradclip._rules.base import PER_TENSOR, Rule
+from gradclip._rules.base import Rule
 from gradclip._rules.namespace import HOST, Array
 from gradclip._rules.selection import Entry
-from gradclip._traced import report as stored
 from gradclip._traced.ops import Ops
+from gradclip._traced.report import Packed, TracedReport, blank, tensor_count
+from gradclip._traced.step import Stepped, limits_at
 
 
 class Variables(Protocol):
@@ -46,12 +49,6 @@ class Store:
         self.plan = Plan(rules, [], guard)
         self.saved = states.blank(rules)
         self.held: dict[str, list[Any]] = {}
-        self._by_tensor = {"table"} | {
-            f"history_{index}_{key}"
-            for index, rule in enumerate(rules)
-            for key, length in rule._shapes().items()
-            if length == PER_TENSOR
-        }
 
     @property
     def epoch(self) -> float | None:
@@ -71,47 +68,48 @@ class Store:
         if entries and not self.entries:
             check_selections(self.rules, entries)
         known = self.entries | {entry.name: entry for entry in entries}
-        plan, new = Plan(self.rules, list(known.values()), self.guard), list(known)[self._count :]
+        plan = Plan(self.rules, list(known.values()), self.guard)
+        new = list(known)[len(self.entries) :]
+        of_none = self._initial([])
         for key, value in self._initial(new).items():
-            if key not in self.held or (new and key in self._by_tensor):
+            if key not in self.held or value.shape != of_none[key].shape:  # it goes by tensor
                 self.held.setdefault(key, []).append(self.variables.make(key, value))
         self.entries, self.plan = known, plan
         return plan
 
-    def read(self, xp: Ops) -> tuple[State, Array]:
-        """The state and the epoch, within a step."""
-        step, skips, nonfinite = xp.unstack(xp.integer(self._raw("counters")))
-        history = self._history(lambda key: self._floats(xp, key))
-        epoch = None if self.epoch is None else self._floats(xp, "epoch")
-        return State(step, skips, nonfinite, history), epoch
+    def read(self, xp: Ops) -> tuple[State, list[Array]]:
+        """The state and each rule's limit, within a step."""
+        history = self._history(partial(self._array, xp))
+        state = State._make([*xp.unstack(self._array(xp, "counters")), history])
+        epoch = None if self.epoch is None else self._array(xp, "epoch")
+        return state, limits_at(xp, self.plan, state, epoch)
 
-    def last(self, xp: Ops) -> stored.Packed:
+    def last(self, xp: Ops) -> Packed:
         """The last step's figures, within a step."""
-        counters = xp.integer(self._raw("counters"))
-        return stored.Packed(counters, self._floats(xp, "figures"), self._floats(xp, "table"))
+        return Packed(*(self._array(xp, key) for key in Packed._fields))
 
-    def write(self, xp: Ops, state: State, packed: stored.Packed) -> list[Any]:
+    def write(self, xp: Ops, stepped: Stepped) -> list[Any]:
         """Assign within a step, and return what the assignments return."""
         return [
             variable.assign(xp.cast(value, self.variables.value(variable).dtype))
-            for variable, value in self._pairs(_named(state, packed))
+            for variable, value in self._pairs(_named(stepped.state, stepped.packed))
         ]
 
-    def report(self, xp: Ops, kind: type[stored.Snapshot]) -> stored.Snapshot | None:
+    def report(self, xp: Ops) -> TracedReport | None:
         if not self.held:
             return None
         last = self.last_on_host()
         if last is None:
-            return kind(xp, self.plan.context, self.last(xp))
-        count = stored.tensor_count(last.figures)
+            return TracedReport(xp, self.plan.context, self.last(xp))
+        count = tensor_count(last.figures)
         if count is None:
             return None
         context = self.plan.context._replace(names=self.plan.context.names[:count])
-        return kind(HOST, context, last._replace(table=last.table[:, :count]))
+        return TracedReport(HOST, context, last._replace(table=last.table[:, :count]))
 
-    def last_on_host(self) -> stored.Packed | None:
-        found = [self._host(key) for key in stored.Packed._fields]
-        return None if found[0] is None else stored.Packed(*found)
+    def last_on_host(self) -> Packed | None:
+        found = [self._host(key) for key in Packed._fields]
+        return None if found[0] is None else Packed(*found)
 
     def export(self) -> states.Saved:
         if not self.held:
@@ -122,11 +120,10 @@ class Store:
                 "The clipping state has no value while a function is being traced. Save it outside "
                 "the function, or in a TensorFlow 1 graph under `with session.as_default():`."
             )
-        step, skips, nonfinite = counters
-        state = State(step, skips, nonfinite, self._history(self._host))
+        state = State._make([*counters, self._history(self._host)])
         return copy.deepcopy(states.export(HOST, state, list(self.entries), self.saved))
 
-    def load(self, saved: Mapping[str, Any], last: stored.Packed | None = None) -> None:
+    def load(self, saved: Mapping[str, Any], last: Packed | None = None) -> None:
         fitted = states.adopt(saved, self.rules)
         if fitted["epoch"] is None:
             fitted["epoch"] = self.epoch
@@ -138,13 +135,9 @@ class Store:
             for variable, value in self._pairs(values):
                 self.variables.put(variable, value)
 
-    @property
-    def _count(self) -> int:
-        return len(self.entries)
-
     def _initial(self, names: list[str]) -> dict[str, np.ndarray]:
         state = states.restore(HOST, self.saved, self.rules, names)
-        first = stored.blank(len(names))._replace(counters=state[:3])
+        first = blank(len(names))._replace(counters=state[:3])
         values = _named(state, first) | {"epoch": float(self.epoch or 0)}
         return {key: np.asarray(value) for key, value in values.items()}
 
@@ -155,20 +148,17 @@ class Store:
         )
 
     def _pairs(self, values: Mapping[str, Array]) -> list[tuple[Any, Array]]:
+        """Each variable with its part of `values`."""
         pairs = []
         for key, value in values.items():
-            blocks, start = self.held[key], 0
-            for variable in blocks:
-                end = start + variable.shape[-1] if len(blocks) > 1 else 0
-                pairs.append((variable, value[..., start:end] if len(blocks) > 1 else value))
-                start = end
+            blocks = self.held[key]
+            ends = pairwise([0, *accumulate(x.shape[-1] for x in blocks)]) if blocks[1:] else ()
+            pairs += zip(blocks, [value[..., a:b] for a, b in ends] or [value], strict=True)
         return pairs
 
-    def _raw(self, key: str) -> Array:
-        return self.variables.value(self.held[key][0])
-
-    def _floats(self, xp: Ops, key: str) -> Array:
-        blocks = [xp.array(self.variables.value(variable)) for variable in self.held[key]]
+    def _array(self, xp: Ops, key: str) -> Array:
+        convert = xp.integer if key == "counters" else xp.array
+        blocks = [convert(self.variables.value(variable)) for variable in self.held[key]]
         return blocks[0] if len(blocks) == 1 else xp.concatenate(blocks)
 
     def _host(self, key: str) -> Any:
@@ -183,7 +173,7 @@ def checked_epoch(epoch: Any) -> float | None:
     return int(epoch) if epoch.is_integer() else epoch
 
 
-def _named(state: State, packed: stored.Packed) -> dict[str, Array]:
+def _named(state: State, packed: Packed) -> dict[str, Array]:
     return packed._asdict() | {
         f"history_{index}_{key}": value
         for index, history in enumerate(state.history)

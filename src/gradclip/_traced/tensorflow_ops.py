@@ -14,9 +14,9 @@ from gradclip._traced.ops import Ops, Parts, T
 class _TensorFlow(Ops):
     in_place = False
 
-    def __init__(self, bits: int, fuses: bool) -> None:
+    def __init__(self, bits: int, fuses: bool, branches: bool) -> None:
         super().__init__(tf, tf.as_dtype(f"float{bits}"), bits)
-        self.fuses = fuses
+        self.fuses, self.branches = fuses, branches
 
     def array(self, x: Any) -> Array:
         return self._converted(x, self.dtype)
@@ -64,10 +64,8 @@ class _TensorFlow(Ops):
     def cond(self, condition: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
         return tf.cond(condition, then, otherwise)
 
-    def switch(self, index: Array, branches: Sequence[Callable[[], T]]) -> T:
-        if tf.executing_eagerly():
-            return super().switch(index, branches)
-        return tf.switch_case(index, list(branches))
+    def switch(self, passes: Array, ways: Sequence[Callable[[], T]]) -> T:
+        return ways[int(passes)]() if tf.executing_eagerly() else tf.switch_case(passes, list(ways))
 
     def constant(self, x: Array) -> Array:
         return tf.stop_gradient(x)
@@ -77,9 +75,6 @@ class _TensorFlow(Ops):
 
     def parts(self, x: Array) -> Parts:
         return (tf.math.real(x), tf.math.imag(x)) if x.dtype.is_complex else (x,)
-
-    def joined(self, real: Array, imaginary: Array) -> Array:
-        return tf.complex(real, imaginary)
 
     def layout(self, x: Array) -> Hashable:
         return (tuple(x.shape.as_list()), x.dtype) if x.shape.is_fully_defined() else None
@@ -100,12 +95,12 @@ class _TensorFlow(Ops):
         return tf.raw_ops.AddN(inputs=arrays)
 
     def sum_squares(self, arrays: Iterable[Array]) -> Array:
-        return 2 * tf.stack([tf.nn.l2_loss(x) for x in arrays])  # one operation each, and no copy
+        return 2 * tf.stack([tf.nn.l2_loss(x) for x in arrays])  # l2_loss makes no copy
 
     def clock(self, step: Array) -> Array:
         return tf.cast(step, tf.float32)  # TensorFlow refuses `0.5 * step` for an integer
 
-    def stored(self, grad: Any) -> tuple[Array, Array]:
+    def values_and_rows(self, grad: Any) -> tuple[Array, Array]:
         return (grad.values, grad.indices) if isinstance(grad, tf.IndexedSlices) else (grad, None)
 
     def merged(self, parts: Sequence[Array], rows: Array) -> tuple[Parts, Array]:
@@ -116,8 +111,7 @@ class _TensorFlow(Ops):
         return tf.IndexedSlices(values, rows, like.dense_shape)
 
     def scatter(self, values: Array, rows: Array, length: int) -> Array:
-        # This kernel adds in sequence too.
-        wide = values if self.fuses else tf.cast(values, tf.float64)
+        wide = values if self.fuses else tf.cast(values, tf.float64)  # float32 would drift
         return tf.cast(tf.math.unsorted_segment_sum(wide, rows, length), values.dtype)
 
     def _converted(self, x: Any, dtype: Any) -> Array:
@@ -138,7 +132,7 @@ _namespace = cache(_TensorFlow)
 def namespace(bits: int) -> Ops:
     """The namespace for the code that is running or being traced now."""
     compiled = not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context()
-    return _namespace(bits, bool(compiled))
+    return _namespace(bits, bool(compiled), not (compiled and tf.config.get_visible_devices("GPU")))
 
 
 def as_gradient(name: str, grad: Any) -> Any:
@@ -167,14 +161,14 @@ def elements(tensor: Any) -> np.ndarray:
     return tf.math.unsorted_segment_sum(wide, places, len(rows)).numpy()
 
 
-def replica_count() -> int:
+def _replica_count() -> int:
     context = tf.distribute.get_replica_context()
     return 1 if context is None else context.num_replicas_in_sync
 
 
 def summed_over_replicas(grads: Sequence[Any]) -> list[Any]:
     present = [grad for grad in grads if grad is not None]
-    if replica_count() == 1 or not present:
+    if _replica_count() == 1 or not present:
         return list(grads)
     sums = iter(tf.distribute.get_replica_context().all_reduce("SUM", present))
     return [None if grad is None else next(sums) for grad in grads]
@@ -182,7 +176,7 @@ def summed_over_replicas(grads: Sequence[Any]) -> list[Any]:
 
 def share_of_replica(grads: Sequence[Any]) -> list[Any]:
     """What each replica must hold for an optimizer's own sum to give `grads`, to the bit."""
-    if replica_count() == 1:
+    if _replica_count() == 1:
         return list(grads)
     first = tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
 

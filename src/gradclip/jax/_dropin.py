@@ -7,17 +7,19 @@ import numpy as np
 import optax
 
 from gradclip._rules import checks
-from gradclip._traced.backend import TracedBackend, global_clip
+from gradclip._traced.backend import TracedBackend
 from gradclip._traced.jax_ops import is_traced, namespace
 from gradclip._traced.norms import global_norm
 from gradclip._traced.ops import bits_for
+from gradclip._traced.step import dropin_scale
 from gradclip.jax._trees import as_gradient
 
 
 def clip_by_global_norm(max_norm: Any) -> optax.GradientTransformation:
     """As `optax.clip_by_global_norm`, but right for every finite gradient in every dtype.
 
-    Like the original it keeps no state and lets NaN through. `with_clipping` skips such steps.
+    `max_norm` is the limit, which may be traced. Like the original, it keeps no state and lets NaN
+    through. `with_clipping` skips such steps.
 
     >>> import jax.numpy as jnp
     >>> clip = clip_by_global_norm(1.0)
@@ -32,28 +34,18 @@ def clip_by_global_norm(max_norm: Any) -> optax.GradientTransformation:
     elif max_norm.ndim:
         raise ValueError(f"max_norm must be one number, but has the shape {max_norm.shape}.")
 
-    def init(params: Any) -> optax.EmptyState:
-        return optax.EmptyState()
-
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(updates: Any, params: Any = None) -> Any:
         leaves, structure = jax.tree.flatten(updates)
         grads = [as_gradient(f"leaf {index}", leaf) for index, leaf in enumerate(leaves)]
-        clipped = _clip(grads, _namespace(grads).number(max_norm))
+        clipped = _clip(grads, namespace(bits_for(grads)).number(max_norm))
         kept = [leaf if new is None else new for leaf, new in zip(leaves, clipped, strict=True)]
-        return jax.tree.unflatten(structure, kept), state
+        return jax.tree.unflatten(structure, kept)
 
-    return optax.GradientTransformation(init, update)
-
-
-def _namespace(grads: list[Any]) -> Any:
-    return namespace(bits_for({grad.dtype for grad in grads if grad is not None}))
+    return optax.stateless(update)
 
 
 @jax.jit
 def _clip(grads: list[Any], limit: Any) -> list[Any]:
-    xp = _namespace(grads)
+    xp = namespace(bits_for(grads))
     backend = TracedBackend(xp, grads)
-    if not backend.now:
-        return grads
-    total, unit = global_norm(xp, list(backend.now.values()))
-    return backend.finish(global_clip(xp, total, unit, limit))
+    return backend.finish(dropin_scale(xp, *global_norm(xp, list(backend.parts.values())), limit))

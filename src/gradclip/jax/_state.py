@@ -14,9 +14,10 @@ from gradclip._core.report import Context, Report
 from gradclip._core.state import State
 from gradclip._rules.base import PER_TENSOR, History, Rule
 from gradclip._rules.selection import numbered
-from gradclip._traced import report as stored
 from gradclip._traced.jax_ops import is_traced, namespace
 from gradclip._traced.ops import Ops, bits_for
+from gradclip._traced.report import Packed, TracedReport, blank, tensor_count
+from gradclip._traced.step import Stepped
 
 VERSION = 1
 
@@ -29,7 +30,7 @@ class ClipState(NamedTuple):
     history: dict[str, History]
     """Under the name of each rule that keeps one."""
     about: Any
-    """Has no leaves, so a checkpoint holds nothing of it. `about.context` has the names."""
+    """The names and rules, as `about.context`. It has no leaves, so checkpoints leave it out."""
 
 
 class ClippedState(NamedTuple):
@@ -44,10 +45,10 @@ def about(context: Context) -> Any:
     return type("About", (namedtuple("About", ()),), members)()
 
 
-def start(xp: Ops, plan: Plan) -> ClipState:
-    counters, figures, table = stored.blank(len(plan.context.names))
-    first = stored.Packed(xp.integer(counters), xp.array(figures), xp.array(table))
-    return ClipState(xp.integer(VERSION), *first, _keyed(plan, plan.start(xp)), about(plan.context))
+def start(xp: Ops, plan: Plan, context: Context) -> ClipState:
+    counters, figures, table = blank(len(plan.context.names))
+    first = Packed(xp.integer(counters), xp.array(figures), xp.array(table))
+    return ClipState(xp.integer(VERSION), *first, _keyed(plan, plan.start(xp)), about(context))
 
 
 def unpacked(xp: Ops, plan: Plan, state: ClipState) -> State:
@@ -72,11 +73,11 @@ def unpacked(xp: Ops, plan: Plan, state: ClipState) -> State:
     return State(step, skips, nonfinite, tuple(history))
 
 
-def advanced(old: ClipState, plan: Plan, state: State, packed: stored.Packed) -> ClipState:
+def advanced(old: ClipState, plan: Plan, stepped: Stepped, context: Context) -> ClipState:
     """The next state, in the dtypes of `old`, as `scan` requires."""
-    floats = packed.figures, packed.table, _keyed(plan, state)
+    counters, *floats = *stepped.packed, _keyed(plan, stepped.state)
     figures, table, history = jax.tree.map(lambda x: x.astype(old.figures.dtype), floats)
-    return ClipState(old.version, packed.counters, figures, table, history, about(plan.context))
+    return ClipState(old.version, counters, figures, table, history, about(context))
 
 
 def checked(state: Any) -> ClipState:
@@ -93,26 +94,20 @@ def checked(state: Any) -> ClipState:
     return state
 
 
-def find(state: Any) -> list[ClipState]:
-    leaves = jax.tree.leaves(state, lambda node: isinstance(node, ClipState))
-    return [leaf for leaf in leaves if isinstance(leaf, ClipState)]
-
-
-class _Report(stored.Snapshot):
-    """A pytree, so that a jitted function can return it."""
-
-    __slots__ = ()
+def nodes(state: Any) -> list[Any]:
+    """Every node of a pytree, and every leaf."""
+    found: Any = []
+    jax.tree.leaves(state, lambda node: bool(found.append(node)))
+    return found
 
 
 jax.tree_util.register_pytree_node(
-    _Report,
-    lambda report: (report._packed, (report._arrays, report._context)),
-    lambda static, arrays: _Report(*static, stored.Packed(*arrays)),
+    TracedReport, lambda report: report.__tf_flatten__()[::-1], TracedReport.__tf_unflatten__
 )
 
 
 def report(state: Any) -> Report | None:
-    """The Report of the last update, from any pytree that holds the optimizer's state.
+    """The Report of the last update, from `state`: any pytree that holds the optimizer's.
 
     It is `None` before the first. Under `jit` its fields are arrays, and it can be returned.
 
@@ -123,7 +118,7 @@ def report(state: Any) -> Report | None:
     >>> report(clip.update(grads, clip.init(grads))[1])
     Report(step=0, norm=5, norm_after=1, clipped=True, skipped=False)
     """
-    found = find(state)
+    found = [node for node in nodes(state) if isinstance(node, ClipState)]
     if len(found) != 1:
         remedy = (
             "Pass the part that holds the one you want, such as state[0]."
@@ -135,11 +130,11 @@ def report(state: Any) -> Report | None:
     version, *arrays = (jax.tree.leaves(field)[0] for field in found[0][:4])
     checked(found[0]._replace(version=version))
     if not any(map(is_traced, arrays)):
-        arrays = [np.array(x) for x in arrays]  # the next step may be given these buffers
-        if stored.tensor_count(arrays[1]) is None:
+        arrays = [np.array(x) for x in arrays]  # copies, since the state may be donated
+        if tensor_count(arrays[1]) is None:
             return None
-    xp = namespace(bits_for([arrays[1].dtype]))
-    return _Report(xp, found[0].about.context, stored.Packed(*arrays))
+    xp = namespace(bits_for(arrays))
+    return TracedReport(xp, found[0].about.context, Packed(*arrays))
 
 
 def _keys(rules: Sequence[Rule]) -> dict[str, int]:

@@ -1,28 +1,31 @@
 """Rules as Optax transformations."""
 
-from functools import partial
+import dataclasses
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 from jax import numpy as jnp
 
 from gradclip._core.options import MAX_SKIPS, Guard, LogPath, NonFinite, traced_guard
 from gradclip._core.plan import Plan, check_selections, needs_weights
-from gradclip._core.state import State
+from gradclip._rules.base import Rule
+from gradclip._rules.schedules import TracedLimit
 from gradclip._rules.selection import Entry
 from gradclip._rules.text import Rules, as_rules
-from gradclip._traced import report as stored
-from gradclip._traced.backend import TracedBackend, limits_at
 from gradclip._traced.jax_ops import is_traced, namespace
-from gradclip._traced.ops import Ops, bits_for
+from gradclip._traced.ops import bits_for
 from gradclip._traced.state import checked_epoch
+from gradclip._traced.step import limits_at, step
 from gradclip.jax import _state
+from gradclip.jax._refusals import check_inner
 from gradclip.jax._state import ClippedState, ClipState
 from gradclip.jax._trees import Named, as_gradient, is_inexact
 
 _HOW_TO_LOG = "In the training loop, pass report(state) to gradclip.RunLog(path).write."
+_ANY_LIMIT = TracedLimit(None)
+_step = jax.jit(step, static_argnums=(0, 1))  # so that an eager update is one dispatch
 
 
 def clip_by_rules(
@@ -36,7 +39,8 @@ def clip_by_rules(
     """A transformation that applies `rules`, for `optax.chain`.
 
     It owns no optimizer, so a skip only makes the gradients zero, and momentum and weight decay
-    still move the weights. `with_clipping` skips the whole step.
+    still move the weights. `with_clipping` skips the whole step, and describes the options
+    `nonfinite`, `max_skips`, `log` and `log_every`.
 
     >>> import jax.numpy as jnp
     >>> from gradclip import Value
@@ -47,6 +51,9 @@ def clip_by_rules(
     clip = _Clip(rules, traced_guard(nonfinite, max_skips, log, log_every, remedy=_HOW_TO_LOG))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if isinstance(params, optax.LookaheadParams) and not isinstance(updates, type(params)):
+            both, state = update(optax.LookaheadParams(updates, None), state, params, **extra)
+            return both.fast, state
         return clip.update(updates, state, params, extra.get("epoch"))[:2]
 
     return optax.GradientTransformationExtraArgs(clip.init, update)
@@ -61,8 +68,10 @@ def with_clipping(
     log: LogPath = None,
     log_every: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`optimizer`, with its gradients clipped first. A skip leaves its state as it was.
+    """`optimizer`, with `rules` applied to its gradients first. A skip leaves its state as it was.
 
+    `nonfinite` is "skip", or "zero" to set NaN and inf to 0 and go on. The Report's `check` raises
+    after `max_skips` skips in a row. `log` and `log_every` are refused: traced code cannot write.
     Schedules that count epochs read `epoch=`, an extra argument of `update`.
 
     >>> import jax.numpy as jnp, optax
@@ -83,12 +92,12 @@ def with_clipping(
 
     def init(params: Any) -> ClippedState:
         inner_state = inner.init(params)
-        _check_inner(inner_state)
-        return ClippedState(clip.init(params), inner_state)
+        check_inner(inner, inner_state)
+        return ClippedState(clip.init(_trained(params, inner_state)), inner_state)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         own, old = state if isinstance(state, ClippedState) else (state, None)
-        grads, own, skipped = clip.update(updates, own, params, extra.get("epoch"))
+        grads, own, skipped = clip.update(updates, own, _trained(params, old), extra.get("epoch"))
         updates, new = inner.update(grads, old, params, **extra)
         updates = jax.tree.map(partial(_nothing_if, skipped), updates)
         return updates, ClippedState(own, jax.tree.map(partial(_old_if, skipped), new, old))
@@ -99,16 +108,22 @@ def with_clipping(
 class _Clip:
     def __init__(self, rules: Rules, guard: Guard) -> None:
         self.rules, self.guard = as_rules(rules), guard
-        self.plans: dict[tuple[Entry, ...], Plan] = {}
-        self.run = jax.jit(_run, static_argnums=(0, 1))  # an eager call is one dispatch
+        self.unbound = Plan(self.rules, [], guard)
+        limits = [getattr(rule, rule._scheduled, None) for rule in self.rules]
+        self.has_traced_limit = any(isinstance(limit, TracedLimit) for limit in limits)
+        self.without_limits = tuple(
+            rule if limit is None else dataclasses.replace(rule, **{rule._scheduled: _ANY_LIMIT})
+            for rule, limit in zip(self.rules, limits, strict=True)
+        )
 
     def init(self, params: Any) -> ClipState:
         named = Named(params)
         trainable = [e for e in named.entries if is_inexact(named.by_name[e.name])]
         if trainable:
             check_selections(self.rules, named.entries)
-        dtypes = {jnp.result_type(named.by_name[entry.name]) for entry in trainable}
-        state = _state.start(namespace(bits_for(dtypes)), self._plan(trainable))
+        xp = namespace(bits_for(jnp.result_type(named.by_name[e.name]) for e in trainable))
+        plan = _plan(self.without_limits, tuple(trainable), self.guard)
+        state = _state.start(xp, plan, self.unbound.context._replace(names=plan.context.names))
         # optax.tree_map_params lays a state that it made from no parameters over the real one.
         # Its placeholder fits any names, and has nothing to map there, since they are no leaves.
         is_placeholder = type(params).__name__ == "_ParamsPlaceholder"
@@ -119,30 +134,34 @@ class _Clip:
         names = state.about.context.names
         grads = _gradients(named, names)
         entries = {entry.name: entry for entry in named.entries}
-        plan = self._plan([entries.get(name, Entry(name)) for name in names])
-        weights = _weights(params, names, grads) if needs_weights(self.rules) else []
-        xp = namespace(bits_for({grad.dtype for grad in grads if grad is not None}))
+        plan = _plan(
+            self.without_limits, tuple(entries.get(n, Entry(n)) for n in names), self.guard
+        )
+        by_name = Named(params).by_name if needs_weights(self.rules) else {}
+        weights = [by_name[n] if is_inexact(by_name.get(n)) else None for n in names]
+        xp, epoch = namespace(bits_for(grads)), epoch if is_traced(epoch) else checked_epoch(epoch)
         before = _state.unpacked(xp, plan, state)
-        limits = limits_at(xp, plan, before, epoch if is_traced(epoch) else checked_epoch(epoch))
-        grads, after, packed, skipped = self.run(xp, plan, grads, weights, before, limits)
-        clipped = {name: grad for name, grad in zip(names, grads, strict=True) if grad is not None}
-        return named.replaced(clipped), _state.advanced(state, plan, after, packed), skipped
-
-    def _plan(self, entries: list[Entry]) -> Plan:
-        key = tuple(entries)
-        if key not in self.plans:
-            self.plans[key] = Plan(self.rules, entries, self.guard)
-        return self.plans[key]
+        stepped = _step(
+            xp, plan, grads, weights, before, limits_at(xp, self.unbound, before, epoch)
+        )
+        clipped = {name: x for name, x in zip(names, stepped.grads, strict=True) if x is not None}
+        # The context is part of the state's structure, which a traced limit must not change.
+        context = state.about.context if self.has_traced_limit else self.unbound.context
+        state = _state.advanced(state, plan, stepped, context._replace(names=names))
+        return named.replaced(clipped), state, stepped.skipped
 
 
-def _run(
-    xp: Ops, plan: Plan, grads: list[Any], weights: list[Any], state: State, limits: list[Any]
-) -> tuple[list[Any], State, stored.Packed, Any]:
-    backend = TracedBackend(xp, grads, weights)
-    result = plan.run(xp, backend, state, limits)
-    packed = stored.packed(xp, result, [grad is not None for grad in grads])
-    skipped = result.outcome.skipped
-    return backend.finish(result.scale, skipped), result.state, packed, skipped
+@lru_cache(maxsize=32)
+def _plan(rules: tuple[Rule, ...], entries: tuple[Entry, ...], guard: Guard) -> Plan:
+    """One plan, and so one compiled step, for all limits: `inject_hyperparams` makes new rules."""
+    return Plan(rules, entries, guard)
+
+
+def _trained(params: Any, inner_state: Any) -> Any:
+    """The parameters that the gradients are of. Under `optax.lookahead`, the fast ones."""
+    paired = isinstance(params, optax.LookaheadParams)
+    looks_ahead = paired and optax.LookaheadState in map(type, _state.nodes(inner_state))
+    return params.fast if looks_ahead else params
 
 
 def _gradients(named: Named, names: tuple[str, ...]) -> list[Any]:
@@ -154,36 +173,6 @@ def _gradients(named: Named, names: tuple[str, ...]) -> list[Any]:
                 "init. Call init with parameters laid out like the gradients."
             )
     return [as_gradient(repr(name), named.by_name.get(name)) for name in names]
-
-
-def _weights(params: Any, names: tuple[str, ...], grads: list[Any]) -> list[Any]:
-    if params is None:
-        raise ValueError("AGC needs the weights, but params is None. Pass them to update.")
-    by_name = Named(params).by_name
-    weights = [None if g is None else by_name.get(n) for n, g in zip(names, grads, strict=True)]
-    for name, grad, weight in zip(names, grads, weights, strict=True):
-        if grad is not None and (weight is None or np.shape(weight) != grad.shape):
-            found = "is missing" if weight is None else f"has shape {np.shape(weight)}"
-            raise ValueError(
-                f"AGC needs params laid out like the gradients, but {name!r} {found} in params, "
-                f"and its gradient has shape {grad.shape}."
-            )
-    return weights
-
-
-def _check_inner(state: Any) -> None:
-    if _state.find(state):
-        raise ValueError(
-            "optimizer already clips by rules. Put all the rules in one list: "
-            "with_clipping(optimizer, [first, second])."
-        )
-    nodes = jax.tree.leaves(state, lambda node: isinstance(node, optax.MultiStepsState))
-    if any(isinstance(node, optax.MultiStepsState) for node in nodes):
-        raise ValueError(
-            "optimizer accumulates with MultiSteps, so each micro-batch would be clipped on its "
-            "own. Clip their mean: optax.MultiSteps(with_clipping(optimizer, rules), steps, "
-            "should_skip_update_fn=optax.skip_not_finite)."
-        )
 
 
 def _nothing_if(skipped: Any, update: Any) -> Any:

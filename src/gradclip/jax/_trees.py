@@ -54,7 +54,7 @@ def as_gradient(name: str, leaf: Any) -> Any:
 
 
 def inspect(grads: Any, params: Any = None) -> Inspection:
-    """A mapping from name to gradient that prints as a table. `params` adds the weights' norms.
+    """The pytree `grads` by name, which prints as a table. `params` adds the weights' norms.
 
     >>> import jax.numpy as jnp
     >>> inspect({"head": {"kernel": jnp.array([3.0, 4.0])}})

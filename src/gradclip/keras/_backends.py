@@ -13,31 +13,22 @@ Step = Callable[[list[Any]], None]
 
 
 class _Eager:
-    def namespace(self, bits: int) -> Ops:
-        raise NotImplementedError
+    """The defaults: no tracing and no replicas."""
 
-    def plain(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, kept from any tool that would rewrite its Python."""
-        return function
+    namespace: Callable[[int], Ops]
 
-    def tensor(self, name: str, grad: Any) -> Any:
-        return None if grad is None else keras.ops.convert_to_tensor(grad, sparse=False)
-
-    def elements(self, tensor: Any) -> np.ndarray:
-        return keras.ops.convert_to_numpy(tensor)
-
-    def is_traced(self, value: Any) -> bool:
-        return False
+    def __init__(self) -> None:
+        self.tensor: Callable[[str, Any], Any] = _dense
+        self.elements: Callable[[Any], np.ndarray] = keras.ops.convert_to_numpy
+        self.is_traced: Callable[[Any], bool] = lambda value: False
+        # `plain` keeps a function from any tool that would rewrite its Python.
+        self.plain: Callable[[Any], Any] = lambda function: function
+        # `summed` adds up the replicas' gradients, and `share` undoes that for an optimizer's sum.
+        self.summed: Callable[[list[Any]], list[Any]] = list
+        self.share: Callable[[list[Any]], list[Any]] = list
 
     def scope_of(self, optimizer: Any) -> AbstractContextManager[Any]:
         return nullcontext()
-
-    def summed(self, grads: list[Any]) -> list[Any]:
-        """The sum over replicas, where the optimizer is what takes it."""
-        return grads
-
-    def share(self, grads: list[Any]) -> list[Any]:
-        return grads
 
     def either(self, skipped: Any, skip: Step, step: Step, grads: list[Any], state: Any) -> None:
         """Call `skip` or `step` with `grads`. They assign only to the variables in `state`."""
@@ -45,37 +36,27 @@ class _Eager:
 
 
 class _Torch(_Eager):
-    def namespace(self, bits: int) -> Ops:
-        from gradclip._traced.torch_ops import namespace
-
-        return namespace(bits, keras.ops.zeros(()).device)
-
-    def plain(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def __init__(self) -> None:
         import torch
 
-        return torch.compiler.disable(torch.no_grad()(function))
+        from gradclip._traced.torch_ops import TorchOps
 
-    def tensor(self, name: str, grad: Any) -> Any:
-        if grad is None:
-            return None
-        return grad.to_dense() if hasattr(grad, "to_dense") else keras.ops.convert_to_tensor(grad)
+        super().__init__()
+        self.plain = lambda function: torch.compiler.disable(torch.no_grad()(function))
+        self.namespace = lambda bits: TorchOps(bits, keras.ops.zeros(()).device)
 
 
 class _Jax(_Eager):
-    def namespace(self, bits: int) -> Ops:
-        from gradclip._traced.jax_ops import namespace
+    def __init__(self) -> None:
+        from gradclip._traced import jax_ops
 
-        return namespace(bits)
-
-    def is_traced(self, value: Any) -> bool:
-        from gradclip._traced.jax_ops import is_traced
-
-        return is_traced(value)
+        super().__init__()
+        self.namespace, self.is_traced = jax_ops.namespace, jax_ops.is_traced
 
     def either(self, skipped: Any, skip: Step, step: Step, grads: list[Any], state: Any) -> None:
         if not self.is_traced(skipped):
             return super().either(skipped, skip, step, grads, state)
-        # Both run, and a select chooses. Unlike a branch, that lets XLA fuse scale and update.
+        # Skip and step both run, and a select chooses, so that XLA can fuse scale and update.
         before = [variable.value for variable in state]
         step(grads)
         stepped = [variable.value for variable in state]
@@ -91,34 +72,17 @@ class _TensorFlow(_Eager):
     def __init__(self) -> None:
         import tensorflow as tf
 
-        from gradclip._traced import tensorflow_ops as arrays
+        from gradclip._traced import tensorflow_ops as ops
 
-        self.tf, self.arrays = tf, arrays
-
-    def namespace(self, bits: int) -> Ops:
-        return self.arrays.namespace(bits)
-
-    def plain(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return self.tf.autograph.experimental.do_not_convert(function)
-
-    def tensor(self, name: str, grad: Any) -> Any:
-        return self.arrays.as_gradient(repr(name), grad)
-
-    def elements(self, tensor: Any) -> np.ndarray:
-        return self.arrays.elements(tensor)
-
-    def is_traced(self, value: Any) -> bool:
-        return not self.tf.executing_eagerly()
+        self.tf, self.namespace, self.elements = tf, ops.namespace, ops.elements
+        self.summed, self.share = ops.summed_over_replicas, ops.share_of_replica
+        self.plain = tf.autograph.experimental.do_not_convert
+        self.tensor = lambda name, grad: ops.as_gradient(repr(name), grad)
+        self.is_traced = lambda value: not tf.executing_eagerly()
 
     def scope_of(self, optimizer: Any) -> AbstractContextManager[Any]:
         strategy = optimizer._distribution_strategy
         return nullcontext() if self.tf.distribute.has_strategy() else strategy.scope()
-
-    def summed(self, grads: list[Any]) -> list[Any]:
-        return self.arrays.summed_over_replicas(grads)
-
-    def share(self, grads: list[Any]) -> list[Any]:
-        return self.arrays.share_of_replica(grads)
 
     def either(self, skipped: Any, skip: Step, step: Step, grads: list[Any], state: Any) -> None:
         tf = self.tf
@@ -135,6 +99,12 @@ class _TensorFlow(_Eager):
             tf.cond(agreed, lambda: on_each(skip), lambda: on_each(step))
 
         tf.distribute.get_replica_context().merge_call(self.plain(together), args=(skipped, grads))
+
+
+def _dense(name: str, grad: Any) -> Any:
+    if hasattr(grad, "to_dense"):
+        return grad.to_dense()  # Keras leaves PyTorch's sparse tensors as they are
+    return None if grad is None else keras.ops.convert_to_tensor(grad, sparse=False)
 
 
 def _chosen() -> _Eager:

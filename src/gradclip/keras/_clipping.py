@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -14,11 +15,11 @@ from gradclip._core.report import Report
 from gradclip._rules.base import Rule
 from gradclip._rules.selection import Entry, distinct
 from gradclip._rules.text import to_text
-from gradclip._traced import report as stored
-from gradclip._traced.backend import TracedBackend, limits_at
 from gradclip._traced.keras_layers import LAST, name_of, output_units
 from gradclip._traced.ops import bits_for
+from gradclip._traced.report import Packed
 from gradclip._traced.state import Store
+from gradclip._traced.step import Stepped, step
 from gradclip.keras._backends import backend
 
 VERSION = 1
@@ -42,11 +43,12 @@ class Clipping:
         self.optimizer: Any = None
         self.own: list[Any] = []
         self.hidden = False
+        self.careful = False  # see `TorchOps`
         self.bits = 32
 
     def build(self, variables: Sequence[Any]) -> None:
         self.units = self._units(variables)
-        self.bits = bits_for(variable.dtype for variable in variables)
+        self.bits = bits_for(variables)
         # Loading may give variables other paths than those that the patterns were written for.
         if [shape for _, shape in self.names] != [tuple(v.shape) for v in variables]:
             self.names = [(name_of(variable), tuple(variable.shape)) for variable in variables]
@@ -57,30 +59,27 @@ class Clipping:
         self.store.bind(distinct(entries))
 
     def clip(self, grads: list[Any], weights: Sequence[Any], scale: Any, due: Any) -> Any:
-        """(gradients, skipped). They are `scale` times too large. Unless `due`, nothing happens."""
+        """(clipped, skipped), for `grads` at `scale` times their size, if an update is `due`."""
         xp, store, plan = backend.namespace(self.bits), self.store, self.store.plan
-        state, epoch = store.read(xp)
-        limits = limits_at(xp, plan, state, epoch)
+        state, limits = store.read(xp)
         needed = weights if needs_weights(plan.rules) else ()
         weights = [backend.tensor(name_of(weight), weight) for weight in needed]
-        given = {index: grad for index, grad in enumerate(grads) if grad is not None}
+        scale = None if scale is None else xp.array(scale)
+        run = partial(step, xp, plan, grads, weights, state, limits, loss_scale=scale)
 
-        def run() -> Any:
-            arrays = TracedBackend(xp, grads, weights)
-            result = plan.run(xp, arrays, state, limits, None if scale is None else xp.array(scale))
-            clipped = arrays.finish(result.scale)
-            packed = stored.packed(xp, result, [grad is not None for grad in grads])
-            return {i: clipped[i] for i in given}, result.state, packed, result.outcome.skipped
+        def update() -> Stepped:
+            stepped, self.careful = xp.verified(partial(run, zero_a_skip=False), self.careful)
+            return stepped
 
-        def wait() -> Any:
-            return given, state, store.last(xp), xp.flags(False)
+        def wait() -> Stepped:
+            return Stepped(grads, state, store.last(xp), False)
 
-        clipped, after, packed, skipped = run() if due is None else xp.cond(due, run, wait)
-        store.write(xp, after, packed)
-        return [clipped.get(index) for index in range(len(grads))], skipped
+        stepped = update() if due is None else xp.cond(due, update, wait)
+        store.write(xp, stepped)
+        return stepped.grads, stepped.skipped
 
     def report(self) -> Report | None:
-        return self.store.report(backend.namespace(self.bits), stored.Snapshot)
+        return self.store.report(backend.namespace(self.bits))
 
     def config(self) -> dict[str, Any]:
         known = self.model is None or self.store.held
@@ -109,12 +108,8 @@ class Clipping:
         names, last = list(self.store.entries), None
         if len(saved["tensors"]) == len(names) and saved["last"]:
             # Keras matches weights by position, and numbers its layers anew in each model.
-            last = stored.Packed(*map(np.array, saved["last"]))
-            now = dict(zip(saved["tensors"], names, strict=True))
-            for values in (entry["values"] for entry in saved["history"]):
-                for key, value in values.items():
-                    if isinstance(value, dict):
-                        values[key] = {now.get(name, name): x for name, x in value.items()}
+            last = Packed(*map(np.array, saved["last"]))
+            states.rename(saved, dict(zip(saved["tensors"], names, strict=True)))
         self.store.load(saved, last)
 
     def _units(self, variables: Sequence[Any]) -> dict[int, tuple[int, int]]:

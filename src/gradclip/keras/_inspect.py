@@ -12,7 +12,7 @@ from gradclip.keras._backends import backend
 
 
 def inspect(grads: Any, params: Any = None) -> Inspection:
-    """A mapping from name to gradient that prints as a table.
+    """The list `grads` by name, which prints as a table.
 
     `params` is the variables, or the model whose `trainable_variables` they are. On PyTorch, where
     `backward` leaves the gradients with the weights, `inspect(model)` is enough.

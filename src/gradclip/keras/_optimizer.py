@@ -17,7 +17,7 @@ _Base: Any = keras.optimizers.Optimizer
 
 
 class Clips(_Base):
-    """It comes ahead of the optimizer's own class, which `super()` therefore reaches."""
+    """A base ahead of the optimizer's own class, so `super()` reaches that class."""
 
     _clipping: Clipping
     built: bool
@@ -46,7 +46,7 @@ class Clips(_Base):
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         given = trainable_variables is not None
         if all(grad is None for grad in grads) or not (self.built or given):
-            return super().apply(grads, trainable_variables)  # it does nothing, or explains
+            return super().apply(grads, trainable_variables)  # Keras does nothing, or raises
         variables = list(trainable_variables if given else self._trainable_variables)
         if not self._clipping.store.held:
             self.build(variables)
@@ -123,7 +123,7 @@ class Clips(_Base):
         return totals
 
     def _forget_accumulated(self, grads: list[Any]) -> None:
-        """A skip takes its micro-batches with it."""
+        """Drop the micro-batches of a skipped update."""
         if steps := self.gradient_accumulation_steps:
             self._iterations.assign_sub(steps - 1)
             for held in self._accumulated_gradients:
@@ -139,10 +139,9 @@ class Clips(_Base):
 
 
 def inner_optimizers(optimizer: Any) -> list[Any]:
-    """Those that a LossScaleOptimizer or a MultiOptimizer hands its work to."""
-    if hasattr(optimizer, "inner_optimizer"):
-        return [optimizer.inner_optimizer]
-    return list(getattr(optimizer, "optimizers", ()))
+    """Those that it hands its work to, as LossScaleOptimizer and MultiOptimizer do."""
+    held = (x if isinstance(x, (list, tuple)) else [x] for x in vars(optimizer).values())
+    return list({id(x): x for xs in held if xs and isinstance(xs[0], _Base) for x in xs}.values())
 
 
 def check_settings(optimizer: Any) -> None:

@@ -29,10 +29,12 @@ def with_clipping(
     log: LogPath = None,
     log_every: int | None = None,
 ) -> Any:
-    """A copy of `optimizer`, of a subclass of its class, that clips before each update.
+    """A copy of `optimizer`, of a subclass of its class, that applies `rules` in each update.
 
     A skipped step changes neither the weights nor the optimizer. `model` lets `AGC` read each
     layer's output units. To load a saved model, import `gradclip.keras` first.
+    `nonfinite` is "skip", or "zero" to set NaN and inf to 0 and go on. The Report's `check` raises
+    after `max_skips` skips in a row. `log` and `log_every` are refused: traced code cannot write.
 
     >>> import keras
     >>> from gradclip import GlobalNorm
@@ -56,7 +58,7 @@ def with_clipping(
 
 
 def report(optimizer: Any) -> Report | None:
-    """The Report of the optimizer's last update, or `None` before the first.
+    """The Report of the last update of `optimizer`, or `None` before the first.
 
     >>> import keras
     >>> optimizer = with_clipping(keras.optimizers.SGD(), [])
@@ -106,7 +108,7 @@ class _Saveable(Clips):
         return _wrapped(plain, Clipping(rules, guard, units=own["units"], names=names))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Keras would name this class, which cannot be imported."""
+        """Keras' own pickle would name this class, which is made at run time."""
         unpickle, arguments = super().__reduce__()
         return _unpickled, (unpickle.__name__, *arguments)
 
@@ -152,7 +154,7 @@ def _wrapped(optimizer: Any, clipping: Clipping) -> Any:
 
 
 def _with_settings_of(optimizer: Any, clipping: Clipping) -> Any:
-    """Not by way of the config, which lacks exclusions from decay, and fails for many schedules."""
+    """Copy attributes: a config omits exclusions from decay, and many schedules have none."""
     kind: Any = type(optimizer)
     copy: Any = object.__new__(_clipping_class(kind))
     vars(copy)["_clipping"], clipping.optimizer = clipping, copy

@@ -13,18 +13,21 @@ from gradclip._core.options import MAX_SKIPS, LogPath, NonFinite, traced_guard
 from gradclip._core.plan import needs_weights
 from gradclip._core.report import Report
 from gradclip._rules.text import Rules, as_rules
-from gradclip._traced import report as stored
-from gradclip._traced.backend import TracedBackend, limits_at
 from gradclip._traced.ops import bits_for
+from gradclip._traced.report import TracedReport
 from gradclip._traced.state import Store
+from gradclip._traced.step import step
 from gradclip._traced.tensorflow_ops import namespace, share_of_replica, summed_over_replicas
-from gradclip.tensorflow._gather import Gathered, is_frozen
+from gradclip.tensorflow._gather import Gathered
 
 _HOW_TO_LOG = "In the training loop, pass clipper.report to gradclip.RunLog(path).write."
 
 
 class Clipper(tf.train.experimental.PythonState):
     """Applies `rules` to gradients, eagerly or in a graph. A `tf.train.Checkpoint` saves it.
+
+    `nonfinite` is "skip", or "zero" to set NaN and inf to 0 and go on. The Report's `check` raises
+    after `max_skips` skips in a row. `log` and `log_every` are refused: traced code cannot write.
 
     >>> import tensorflow as tf
     >>> from gradclip import GlobalNorm
@@ -49,41 +52,33 @@ class Clipper(tf.train.experimental.PythonState):
 
     @tf.autograph.experimental.do_not_convert
     def clip(self, grads: Any, params: Any = None) -> tuple[Any, Report]:
-        """Return the clipped gradients, laid out as they came, and a Report.
+        """Return `grads`, a list or dict that may be nested, clipped, and a Report.
 
         `params` is the variables, laid out like `grads`, or the model whose `trainable_variables`
         they are. It gives the names, and `AGC` its weights. On a skip the gradients are zero: check
         `report.skipped`, since zeros still let momentum move the weights.
         """
         found = Gathered(grads, params)
-        counted = [
-            None if is_frozen(p) else g for g, p in zip(found.grads, found.params, strict=True)
-        ]
-        weights = _weights(found) if needs_weights(self._store.rules) else {}
         self._check_strategy()
         plan = self._store.bind(found.entries)
         names, own = plan.context.names, [entry.name for entry in found.entries]
-        by_name = dict(zip(own, summed_over_replicas(counted), strict=True))
+        by_name = dict(zip(own, summed_over_replicas(found.grads), strict=True))
         listed = [by_name.get(name) for name in names]
 
-        xp = namespace(bits_for({grad.dtype for grad in listed if grad is not None}))
-        state, epoch = self._store.read(xp)
-        limits = limits_at(xp, plan, state, epoch)
-        backend = TracedBackend(xp, listed, [weights.get(name) for name in names])
-        result = plan.run(xp, backend, state, limits)
-        clipped = share_of_replica(backend.finish(result.scale, result.outcome.skipped))
-        present = tuple(grad is not None for grad in listed)
-        packed = stored.packed(xp, result, present)
-        clipped, packed = _after(self._store.write(xp, result.state, packed), (clipped, packed))
+        xp = namespace(bits_for(listed))
+        weights = found.weights() if needs_weights(plan.rules) else {}
+        stepped = step(xp, plan, listed, [weights.get(n) for n in names], *self._store.read(xp))
+        results = share_of_replica(stepped.grads), stepped.packed
+        clipped, packed = _after(self._store.write(xp, stepped), results)
 
-        by_name = {name: x for name, x in zip(names, clipped, strict=True) if x is not None}
-        new = [by_name.get(name, grad) for name, grad in zip(own, found.grads, strict=True)]
-        return found.replaced(new), _Report(xp, plan.context, packed, present)
+        by_name = dict(zip(names, clipped, strict=True))
+        report = TracedReport(xp, plan.context, packed, tuple(x is not None for x in listed))
+        return found.replaced([by_name[name] for name in own]), report
 
     @property
     def report(self) -> Report | None:
         """The Report of the last clip that ran, traced or not. `None` before the first."""
-        return self._store.report(namespace(32), _Report)
+        return self._store.report(namespace(32))
 
     @property
     def epoch(self) -> float | None:
@@ -99,7 +94,7 @@ class Clipper(tf.train.experimental.PythonState):
         return self._store.export()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume from `state_dict()`. A rule that finds no history of its kind starts afresh."""
+        """Resume from `state`, a `state_dict()`. A rule that finds no history starts afresh."""
         self._store.load(state)
 
     def serialize(self) -> str:
@@ -107,7 +102,7 @@ class Clipper(tf.train.experimental.PythonState):
         return json.dumps(self.state_dict())
 
     def deserialize(self, string_value: str | bytes) -> None:
-        """What `tf.train.Checkpoint` calls to restore."""
+        """Resume from `string_value`, which `serialize` made. `tf.train.Checkpoint` calls it."""
         self.load_state_dict(json.loads(string_value))
 
     def _check_strategy(self) -> None:
@@ -119,20 +114,6 @@ class Clipper(tf.train.experimental.PythonState):
                 "This Clipper first ran outside the present tf.distribute strategy, so its state "
                 "is not mirrored. Make a new one, and give it this one's state_dict()."
             )
-
-
-class _Report(stored.Snapshot):
-    """A structure for `tf.nest`, so that a `tf.function` can return it."""
-
-    __slots__ = ()
-
-    def __tf_flatten__(self) -> tuple[Any, Any]:
-        return (self._arrays, self._context, self._known), tuple(self._packed)
-
-    @classmethod
-    def __tf_unflatten__(cls, static: Any, arrays: Any) -> "_Report":
-        xp, context, present = static
-        return cls(xp, context, stored.Packed(*arrays), present)
 
 
 class _Variables:
@@ -148,7 +129,7 @@ class _Variables:
                 return create()
 
         # A tf.function refuses new variables after its first trace, when tensors may still join.
-        # That refusal, like the trace, belongs to the thread.
+        # The refusal holds only on the thread that traces.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(create_mirrored).result()
 
@@ -183,19 +164,3 @@ def _after(writes: list[Any], results: Any) -> Any:
         return results
     with tf.control_dependencies(writes):
         return tf.nest.map_structure(lambda x: None if x is None else tf.identity(x), results)
-
-
-def _weights(found: Gathered) -> dict[str, Any]:
-    weights = {}
-    for entry, grad, param in zip(found.entries, found.grads, found.params, strict=True):
-        if grad is None:
-            continue
-        if param is None:
-            raise ValueError("AGC needs the weights, but params is None. Call clip(grads, params).")
-        weight = weights[entry.name] = tf.convert_to_tensor(param)
-        if isinstance(grad, tf.Tensor) and not weight.shape.is_compatible_with(grad.shape):
-            raise ValueError(
-                f"AGC needs params laid out like grads, but {entry.name!r} has shape "
-                f"{weight.shape} in params, and {grad.shape} in grads."
-            )
-    return weights

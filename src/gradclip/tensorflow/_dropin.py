@@ -8,9 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from gradclip._rules import checks
-from gradclip._traced.backend import TracedBackend, global_clip
+from gradclip._traced.backend import TracedBackend
 from gradclip._traced.norms import global_norm
 from gradclip._traced.ops import Ops, bits_for
+from gradclip._traced.step import dropin_scale
 from gradclip._traced.tensorflow_ops import as_gradient, namespace
 
 
@@ -20,8 +21,8 @@ def clip_by_global_norm(
 ) -> tuple[list[Any], Any]:
     """As `tf.clip_by_global_norm`, but right for every finite gradient in every dtype.
 
-    Returns the clipped list and the norm before clipping. Like the original, it makes every
-    gradient NaN if one holds NaN or inf.
+    Returns `t_list` limited to the norm `clip_norm`, and its norm before. `use_norm` stands in for
+    that norm, and `name` names the operations. NaN or inf in one gradient makes all of them NaN.
 
     >>> import tensorflow as tf
     >>> clipped, norm = clip_by_global_norm([tf.constant([300, 400], tf.float16), None], 2.5)
@@ -34,26 +35,21 @@ def clip_by_global_norm(
         )
     with tf.name_scope(name or "clip_by_global_norm"):
         grads = [as_gradient(f"t_list[{index}]", grad) for index, grad in enumerate(t_list)]
-        xp = namespace(bits_for({grad.dtype for grad in grads if grad is not None}))
+        xp = namespace(bits_for(grads))
         limit = _limit(xp, clip_norm)
         if use_norm is None:
-            total, unit = _norm(xp, grads)
-            use_norm = total * unit
+            total, multiplier = global_norm(xp, list(TracedBackend(xp, grads).parts.values()))
+            use_norm = total * multiplier
         else:
-            total, unit = xp.reshape(xp.number(use_norm), ()), xp.number(1.0)
-        scale = global_clip(xp, xp.where(xp.isfinite(total), total, math.nan), unit, limit)
+            total, multiplier = xp.reshape(xp.number(use_norm), ()), xp.number(1.0)
+        scale = dropin_scale(xp, xp.where(xp.isfinite(total), total, math.nan), multiplier, limit)
         # Scaling is linear, so a sparse gradient keeps its rows, repeats and all.
-        stored = [(None, None) if grad is None else xp.stored(grad) for grad in grads]
+        stored = [(None, None) if grad is None else xp.values_and_rows(grad) for grad in grads]
         clipped = TracedBackend(xp, [values for values, _ in stored]).finish(scale)
     return [
         values if rows is None else xp.sparse(values, rows, grad)
         for values, (_, rows), grad in zip(clipped, stored, grads, strict=True)
     ], use_norm
-
-
-def _norm(xp: Ops, grads: list[Any]) -> tuple[Any, Any]:
-    tensors = list(TracedBackend(xp, grads).now.values())
-    return global_norm(xp, tensors) if tensors else (xp.number(0.0), xp.number(1.0))
 
 
 def _limit(xp: Ops, limit: Any) -> Any:

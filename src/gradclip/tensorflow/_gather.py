@@ -38,17 +38,21 @@ class Gathered:
             for entry, index in zip(self.entries, self._kept, strict=True)
         ]
 
+    def weights(self) -> dict[str, Any]:
+        pairs = zip(self.entries, self.params, strict=True)
+        return {entry.name: tf.convert_to_tensor(x) for entry, x in pairs if x is not None}
+
     def replaced(self, grads: list[Any]) -> Any:
         new = dict(zip(self._kept, grads, strict=True))
         return tf.nest.pack_sequence_as(self._tree, [new[source] for source in self._sources])
 
 
-def is_frozen(param: Any) -> bool:
+def _is_frozen(param: Any) -> bool:
     return not getattr(param, "trainable", True)
 
 
 def inspect(grads: Any, params: Any = None) -> Inspection:
-    """A mapping from name to gradient that prints as a table. It takes what `Clipper.clip` does.
+    """`grads` by name, which prints as a table. It and `params` are as in `Clipper.clip`.
 
     >>> import tensorflow as tf
     >>> inspect([tf.constant([3.0, 4.0])], [tf.Variable([10.0, 0.0], name="head/kernel")])
@@ -65,7 +69,7 @@ def inspect(grads: Any, params: Any = None) -> Inspection:
         )
     found = Gathered(grads, params)
     items = [
-        Item(entry.name, grad, param, is_frozen(param))
+        Item(entry.name, grad, param, grad is None and _is_frozen(param))
         for entry, grad, param in zip(found.entries, found.grads, found.params, strict=True)
     ]
     return Inspection(items, elements)
@@ -104,9 +108,9 @@ def _like(paths: list[tuple[Any, ...]], params: Any) -> list[Any]:
 
 
 def _check_not_weights(grads: list[Any], owners: list[Any]) -> None:
-    """A variable that accumulates another's gradient is welcome."""
+    """Refuse weights in the place of gradients. A variable that accumulates one is accepted."""
     for grad, owner in zip(grads, owners, strict=True):
-        stands_in = is_frozen(grad) or (_is_variable(owner) and owner is not grad)
+        stands_in = _is_frozen(grad) or (_is_variable(owner) and owner is not grad)
         if _is_variable(grad) and not stands_in:
             raise TypeError(
                 f"grads holds the trainable variable {name_of(grad)!r}. Pass the gradients first "

@@ -1,0 +1,71 @@
+"""One step over immutable arrays: by rules, and as the drop-ins take it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gradclip._core.plan import Plan, needs_weights
+from gradclip._core.state import State
+from gradclip._rules.namespace import Array
+from gradclip._rules.norms import Scale, shrink
+from gradclip._traced.backend import TracedBackend
+from gradclip._traced.ops import Ops
+from gradclip._traced.report import Packed, pack
+
+
+class Stepped(NamedTuple):
+    grads: list[Array]
+    state: State
+    packed: Packed
+    skipped: Array
+
+
+def limits_at(xp: Ops, plan: Plan, state: State, epoch: Array) -> list[Array]:
+    """`Plan.limits`, with each checked to be a scalar."""
+    limits = plan.limits(xp, xp.clock(state.step) if plan._computed else state.step, epoch)
+    for rule, limit in zip(plan.rules, limits, strict=True):
+        if limit is not None and len(limit.shape):
+            raise ValueError(
+                f"The schedule of {rule!r} must return one number, but returned an array of shape "
+                f"{tuple(limit.shape)}."
+            )
+    return limits
+
+
+def step(
+    xp: Ops,
+    plan: Plan,
+    grads: Sequence[Array],
+    weights: Sequence[Array],
+    state: State,
+    limits: Sequence[Array],
+    *,
+    loss_scale: Array = None,
+    zero_a_skip: bool = True,
+) -> Stepped:
+    """Apply the rules. Only a face that leaves out a skipped update may pass on its gradients."""
+    if needs_weights(plan.rules):
+        _check_weights(xp, plan.context.names, grads, weights)
+    backend = TracedBackend(xp, grads, weights)
+    result = plan.run(xp, backend, state, limits, loss_scale)
+    skipped = result.outcome.skipped
+    clipped = backend.finish(result.scale, skipped if zero_a_skip else None)
+    return Stepped(clipped, result.state, pack(xp, result, grads), skipped)
+
+
+def dropin_scale(xp: Ops, total: Array, multiplier: Array, limit: Array) -> Scale:
+    """A NaN norm gives NaN, and so does a traced limit that is negative."""
+    valid = (limit >= 0) & (total >= 0) & (xp.isfinite(total) | xp.isfinite(limit))
+    return shrink(xp, limit, total, multiplier).where(xp, valid, Scale(math.nan, math.nan))
+
+
+def _check_weights(xp: Ops, names: Sequence[str], grads: Any, weights: Any) -> None:
+    for name, grad, weight in zip(names, grads, weights, strict=True):
+        if grad is not None and weight is None:
+            raise ValueError(f"AGC needs the weight of {name!r}, but params is None or lacks it.")
+        known = grad is not None and xp.values_and_rows(grad)[1] is None
+        if known and xp.layout(grad) is not None and tuple(weight.shape) != tuple(grad.shape):
+            raise ValueError(
+                f"AGC needs params laid out like the gradients, but {name!r} has shape "
+                f"{tuple(weight.shape)} in params, and its gradient {tuple(grad.shape)}."
+            )
