@@ -16,9 +16,11 @@ from gradclip.torch._dropins import (
 from gradclip.torch._explain import explain
 from gradclip.torch._init import calculate_gain, kaiming_, kaiming_normal_, kaiming_uniform_
 from gradclip.torch._inspect import inspect
+from gradclip.torch._per_example.clipping import PerExample
 
 __all__ = [
     "Clipper",
+    "PerExample",
     "attach",
     "calculate_gain",
     "clip_grad_norm",

@@ -1,0 +1,203 @@
+"""One backward pass that gives every example's gradient norm, and the sum under any weights."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradclip._rules.norms import Scale
+from gradclip.torch._device.traits import sum_dtype
+from gradclip.torch._per_example import general
+from gradclip.torch._per_example import graph as g
+from gradclip.torch._per_example.graph import Edge, Graph, Node, operation, shape_of
+from gradclip.torch._per_example.layers import Use
+from gradclip.torch._per_example.plan import Plan
+from gradclip.torch._per_example.terms import (
+    Term,
+    careful_norms,
+    joint_norms,
+    merged,
+    quick_norms,
+    summed,
+)
+
+Weigh = Callable[[Tensor], Scale]
+"""From some examples' norms to their weights in the sum."""
+
+_SMALL_WEIGHT = 1e-10  # a smaller one may underflow in a factor, though not in the product
+
+
+class Gradients:
+    """Runs the backward pass. With no plan, the batch is one example, which owns every row."""
+
+    def __init__(
+        self, graph: Graph, seeds: Mapping[Edge, Tensor], plan: Plan | None, batch: int, keep: bool
+    ) -> None:
+        self.graph, self.batch = graph, batch
+        self.device = next(iter(seeds.values())).device
+        self.fast: dict[Tensor, list[Term]] = {}
+        self.sums: dict[Tensor, Tensor] = {}
+        self.stray = plan is not None and plan.stray
+        """Whether NaN was cleared that could not be put down to an example."""
+        self._terms: dict[Edge, list[Term]] = {}
+        self._general_uses: list[Use] = []
+        if plan is None:
+            self._terms = {edge: [Term((seed.unsqueeze(0),))] for edge, seed in seeds.items()}
+        else:
+            shared = [graph.nodes[place] for place in sorted(plan.shared)]
+            self._backward(seeds, self._uses(plan, set(shared)), keep)
+            for node in shared:
+                self._pass_through(node)
+        self.slow = self._separate()
+
+    def _uses(self, plan: Plan, shared: set[Node]) -> list[Use]:
+        uses: dict[int, Use] = {}
+        for (place, nr), layout in plan.layouts.items():
+            node = self.graph.nodes[place]
+            if inputs := {i: e for i, e in self.graph.inputs[node].items() if e[0] in shared}:
+                layouts = uses[place].layouts if place in uses else {}
+                uses[place] = Use(node, inputs, {**layouts, nr: layout}, self.batch)
+        return list(uses.values())
+
+    def _backward(self, seeds: Mapping[Edge, Tensor], uses: list[Use], keep: bool) -> None:
+        forms = {use: use.forms() for use in uses}
+        edges = {(use.node, nr): use for use in uses for nr in use.layouts}
+        grads = list(g.differentiate(seeds, list(edges), keep or None in forms.values()))
+        for (_, nr), use in reversed(edges.items()):
+            if (grad := grads.pop()) is not None:
+                use.grads[nr] = grad
+        for use in uses:
+            found = forms.pop(use)
+            if use.grads and found is None:
+                self._general_uses.append(use)
+            elif use.grads:
+                self._add(use, found)
+
+    def _add(self, use: Use, forms: Any) -> None:
+        for edge, later in forms.items():
+            self._terms.setdefault(edge, []).extend(term() for term in later)
+        use.grads.clear()
+
+    def _pass_through(self, node: Node) -> None:
+        """Take terms from a shared tensor to its inputs. Those that stay go the general route."""
+        terms, name, inputs = self._terms.get((node, 0)), operation(node), self.graph.inputs[node]
+        if not terms or not inputs:
+            return
+        shape = shape_of((node, 0))
+        if name in g.RESHAPES or (name in ("Slice", "Expand") and shape == shape_of(inputs[0])):
+            moved: list[Any] = terms
+        elif name in g.PERMUTATIONS:
+            axes = _inverse_permutation(node, len(shape))
+            order = [axis for axis in axes if shape[axis] != 1]
+            moved = terms if order == sorted(order) else [x.permuted(shape, axes) for x in terms]
+        else:
+            use = Use(node, inputs, {}, self.batch)
+            if all(type(term) is Term for term in terms) and (forms := use.forms()):
+                use.grads[0] = summed(self._terms.pop((node, 0))).dense().reshape(-1, *shape)
+                self._add(use, forms)
+            return
+        if all(term is not None for term in moved):
+            self._terms.setdefault(inputs[0], []).extend(moved)
+            del self._terms[node, 0]
+
+    def _separate(self) -> list[Tensor]:
+        """Fill `fast`, and return the parameters that take the general route."""
+        params = self.graph.params
+        tops = [node for node, _ in self._terms if node not in params]
+        tops += [node for use in self._general_uses for node, _ in use.inputs.values()]
+        slow = set(self.graph.below(tops))
+        for node, param in params.items():
+            if node not in slow and (node, 0) in self._terms:
+                if (parts := merged(self._terms[node, 0])) is None:
+                    slow.add(node)
+                else:
+                    self.fast[param] = parts
+                    del self._terms[node, 0]
+        return [param for node, param in params.items() if node in slow]
+
+    def norms(self, weigh: Weigh | None = None) -> Tensor:
+        """Each example's norm. With `weigh`, the general route's part of `sums` is formed too."""
+        norms = self._fast_norms()
+        if not self.slow:
+            return norms
+        if _peek(norms) is not None:
+            self.stray |= any([general.isolate(self.graph, use) for use in self._general_uses])  # noqa: C419
+        terms = [(edge, term) for edge, found in self._terms.items() for term in found]
+        examples = general.each_example(self.graph, self._general_uses, terms, self.batch)
+        for index, gradients in enumerate(examples):
+            norm = norms[index : index + 1]
+            norm[:] = joint_norms([norm, *_norms([[term] for term in gradients.values()])])
+            if weigh:
+                self._add_sums({param: [term] for param, term in gradients.items()}, weigh(norm))
+        return norms
+
+    def _fast_norms(self) -> Tensor:
+        zeros = torch.zeros(self.batch, dtype=sum_dtype(self.device), device=self.device)
+        return joint_norms([zeros, *_norms(list(self.fast.values()))])
+
+    def weighted_sums(self, scale: Scale) -> dict[Tensor, Tensor]:
+        """Call it after `norms`. An example with a weight of 0 adds nothing, even if it is NaN."""
+        self._add_sums(self.fast, scale)
+        return self.sums
+
+    def _add_sums(self, gradients: dict[Tensor, list[Term]], scale: Scale) -> None:
+        weights = _peek(scale.factor)
+        plain = weights is not None and (weights > _SMALL_WEIGHT).all()
+        while gradients:  # a term's memory is free for the next parameter's sum
+            param, terms = gradients.popitem()
+            for term in terms:
+                total = term.total(scale.factor) if plain else _careful_total(term, scale)
+                total = total if total.is_sparse else total.reshape(param.shape)
+                if param in self.sums:
+                    sums = self.sums[param]
+                    total = total + sums if sums.is_sparse else sums.add_(total)
+                self.sums[param] = total
+
+
+def _inverse_permutation(node: Node, rank: int) -> list[int]:
+    given = [axis % max(rank, 1) for axis in g.axes_of(node)]
+    if operation(node) == "Permute":
+        return sorted(range(rank), key=given.__getitem__)
+    first, second = given or (0, rank - 1)
+    return [{first: second, second: first}.get(axis, axis) for axis in range(rank)]
+
+
+def _peek(tensor: Tensor) -> Any:
+    """Its values, if they can be read without waiting for a device."""
+    return tensor.numpy() if tensor.is_cpu and type(tensor) is Tensor else None
+
+
+def _norms(gradients: Sequence[Sequence[Term]]) -> list[Tensor]:
+    """Norms to be joined. The host redoes the few in doubt; a device cannot ask which they are."""
+    if not gradients or any(_peek(parts[0].factors[0].new_empty(0)) is None for parts in gradients):
+        return [careful_norms(parts) for parts in gradients]
+    norms, in_doubt = quick_norms(gradients)
+    if len(chosen := _peek(in_doubt).nonzero()[0]):
+        chosen = torch.from_numpy(chosen)
+        again = ([term.pick(chosen).map(Tensor.double) for term in parts] for parts in gradients)
+        norms[chosen] = joint_norms([careful_norms(parts) for parts in again])
+    return [norms]
+
+
+def _careful_total(term: Term, scale: Scale) -> Tensor:
+    term, sizes = term.normalised()
+    root = scale.root.to(sizes.device)
+    return term.total(torch.where(root == 0, 0, sizes * root * root))
+
+
+@contextlib.contextmanager
+def untouched(graph: Graph, device: torch.device) -> Iterator[None]:
+    """No gradient is recorded, autocast is off, and the parameters' own hooks wait for the sum."""
+    held = [(hooks, dict(hooks)) for p in graph.params.values() if (hooks := p._backward_hooks)]
+    has_autocast = torch.amp.is_autocast_available(device.type)
+    autocast = torch.autocast(device.type, enabled=False) if has_autocast else None
+    try:
+        for hooks, _ in held:
+            hooks.clear()
+        with torch.no_grad(), autocast or contextlib.nullcontext():
+            yield
+    finally:
+        for hooks, before in held:
+            hooks.update(before)

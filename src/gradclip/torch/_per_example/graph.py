@@ -1,0 +1,162 @@
+"""The part of an autograd graph that leads to trained parameters."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge
+
+Node: TypeAlias = Any
+Edge: TypeAlias = tuple[Node, int]
+"""A tensor, as the node that made it and its place among that node's outputs."""
+
+
+def operations(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+RESHAPES = operations("View UnsafeView ReshapeAlias Squeeze Unsqueeze Alias Clone ToCopy")
+PERMUTATIONS = operations("T Transpose Permute")
+POINTWISE = operations(
+    "Add Sub Rsub Mul Div Neg Pow Exp Log Sqrt Rsqrt Reciprocal Abs Sigmoid Tanh Softplus Relu "
+    "Gelu Silu Sin Cos Clamp ClampMin ClampMax Maximum Minimum Where MaskedFill Lerp Addcmul "
+    "PreluKernel Expand"
+)
+
+_REFUSED = {
+    "CompiledFunctionBackward": "a compiled model, whose graph hides its layers. Call the model "
+    "without torch.compile",
+    "CheckpointFunctionBackward": "reentrant checkpointing, which hides its layers. Pass "
+    "use_reentrant=False to checkpoint",
+}
+
+
+class Graph:
+    """`nodes` has each node after all those that consume its outputs."""
+
+    def __init__(self, roots: Sequence[Edge], names: Mapping[Tensor, str]) -> None:
+        self.roots, self.names = roots, names
+        self.params: dict[Node, Tensor] = {}
+        self.inputs: dict[Node, dict[int, Edge]] = {}
+        """Those inputs of each node that lead to a trained parameter, by position."""
+        self.weights: set[Node] = set()
+        """The parameters, and their casts and views."""
+        self._walk()
+        self.nodes = list(reversed(self.inputs))
+
+    def _walk(self) -> None:
+        found: dict[Node, Any] = {}
+        stack = [(node, False) for node, _ in self.roots]
+        while stack:
+            node, expanded = stack.pop()
+            if expanded:
+                self._add(node, {i: e for i, e in enumerate(found[node]) if e[0] in self.inputs})
+            elif node is not None and node not in found:
+                found[node] = node.next_functions
+                stack.append((node, True))
+                stack += [(child, False) for child, _ in found[node]]
+
+    def _add(self, node: Node, inputs: dict[int, Edge]) -> None:
+        name = operation(node)
+        if name in _REFUSED:
+            raise RuntimeError(f"PerExample cannot serve {_REFUSED[name]}.")
+        if name == "_DDPSinkBackward" and node.ddp_weakref().static_graph:
+            raise RuntimeError("PerExample cannot serve DDP with static_graph=True. Leave it out.")
+        if name == "AccumulateGrad" and node.variable in self.names:
+            self.params[node], self.inputs[node] = node.variable, inputs
+            self.weights.add(node)
+        elif inputs:
+            self.inputs[node] = inputs
+            if (name in RESHAPES or name in PERMUTATIONS) and inputs[0][0] in self.weights:
+                self.weights.add(node)
+
+    def form(self) -> tuple[Any, ...]:
+        """Equal for two graphs with the same operations along the same axes, at any sizes."""
+        place = {node: index for index, node in enumerate(self.nodes)}
+        return tuple(
+            (
+                type(node),
+                axes_of(node),
+                len(shape_of((node, 0))),
+                *[(slot, place[child], nr) for slot, (child, nr) in self.inputs[node].items()],
+            )
+            for node in self.nodes
+        )
+
+    def below(self, tops: Iterable[Node]) -> list[Node]:
+        """These nodes and all that they were computed from, the nearest first."""
+        nodes = list(dict.fromkeys(tops))
+        seen = set(nodes)
+        for node in nodes:
+            fresh = dict.fromkeys(c for c, _ in self.inputs[node].values() if c not in seen)
+            seen.update(fresh)
+            nodes += fresh
+        return nodes
+
+    def describe(self, node: Node) -> str:
+        param = next(self.params[n] for n in self.below([node]) if n in self.params)
+        return f"{operation(node)}, at or after the layer of {self.names[param]!r}"
+
+
+def operation(node: Node) -> str:
+    """Such as "Addmm". A custom Function keeps its suffix, so it is never taken for torch's own."""
+    return _operation(type(node))
+
+
+@functools.lru_cache(maxsize=1024)
+def _operation(kind: type) -> str:
+    return re.sub(r"Backward\d+$", "", kind.__name__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _axis_fields(kind: type) -> list[str]:
+    return [name for name in dir(kind) if re.fullmatch(r"_saved_dim(s|\d|ension)?", name)]
+
+
+def axes_of(node: Node) -> tuple[int, ...]:
+    """The axes that an operation was told to act on."""
+    axes: tuple[int, ...] = ()
+    for field in _axis_fields(type(node)):
+        value = getattr(node, field)
+        axes += value if isinstance(value, tuple) else () if value is None else (value,)
+    return tuple(map(signed, axes))
+
+
+def signed(number: int) -> int:
+    """Autograd gives its saved integers back unsigned."""
+    return number - 2**64 if number >= 2**63 else number
+
+
+def shape_of(edge: Edge) -> tuple[int, ...]:
+    return tuple(edge[0]._input_metadata[edge[1]].shape)
+
+
+def zeros_for(edge: Edge) -> Tensor:
+    like = edge[0]._input_metadata[edge[1]]
+    return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
+
+
+def call(node: Node, grads: Mapping[int, Tensor]) -> list[Any]:
+    """Run one node's backward. A broadcast input's gradient comes back before it is summed."""
+    given = [grads.get(nr) for nr in range(len(node._input_metadata))]
+    if not isinstance(node, BackwardCFunction):
+        results = node(*given)
+        return list(results) if isinstance(results, tuple) else [results]
+    results = node.apply(*[zeros_for((node, i)) if g is None else g for i, g in enumerate(given)])
+    # A Function returns a result for each argument, but has an edge only for each tensor.
+    each = zip(results if isinstance(results, tuple) else [results], node.needs_input_grad)  # noqa: B905
+    needed = (result for result, wanted in each if wanted)
+    return [None if child is None else next(needed) for child, _ in node.next_functions]
+
+
+def differentiate(seeds: Mapping[Edge, Tensor], edges: Sequence[Edge], keep: bool) -> Sequence[Any]:
+    """The gradients at `edges`, or None. No other weight's gradient is formed."""
+    if not seeds or not edges:
+        return [None] * len(edges)
+    outputs, inputs = ([GradientEdge(*edge) for edge in group] for group in (seeds, edges))
+    grads = list(seeds.values())
+    return torch.autograd.grad(outputs, inputs, grads, retain_graph=keep, allow_unused=True)

@@ -1,0 +1,184 @@
+"""Turns a check of owners into a plan, and knows for which later graphs the plan still holds."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from gradclip.torch._per_example import graph as g
+from gradclip.torch._per_example.graph import Edge, Graph, Node, operation, shape_of
+from gradclip.torch._per_example.owners import Layout, Regular, Routed, find_owners
+
+_DATA_SLOTS = {"Addmm": 1} | dict.fromkeys(
+    g.operations("Mm Bmm Convolution NativeLayerNorm MkldnnRnnLayer CudnnRnn"), 0
+)
+_FACTOR_SLOTS = {"Mm": (0, 1), "Bmm": (0, 1), "Mv": (0, 1), "Addmm": (1, 2), "Baddbmm": (1, 2)}
+_ROUTERS = (
+    "Embedding",
+    "Sparse",
+    "Pack",
+    "Nested",
+    "Unique",
+    "Segment",
+    "Take",
+    "Grouped",
+    "Unsafe",
+)
+_WRITERS = g.operations("IndexPut IndexPutImpl Put MaskedScatter")
+
+
+class Plan(NamedTuple):
+    layouts: dict[tuple[int, int], Layout]
+    """Of each owned tensor, by its node's place in the graph."""
+    shared: frozenset[int]
+    lasting: bool
+    """Whether the layouts follow from the graph's form, and not from this batch's values."""
+    lookups: list[tuple[int, int]]
+    """Where the batch axis is indexed by 0, 1, 2 and so on, which the next batch must do too."""
+    blind: bool
+    """Whether a gradient of 0 or NaN hid some layout."""
+    stray: bool
+    """Whether some row of NaN or inf has no known owner."""
+
+    def resized(self, graph: Graph, batch: int) -> "Plan | None":
+        """This plan for a graph of the same form, or None if that needs a check of its own."""
+        layouts: dict[tuple[int, int], Layout] = {}
+        for (place, nr), old in self.layouts.items():
+            size = shape_of((graph.nodes[place], nr))[old.axis]
+            if not isinstance(old, Regular) or (new := old.resized(size, batch)) is None:
+                return None
+            layouts[place, nr] = new
+        if all(_counts_up(graph.nodes[place], axis, batch) for place, axis in self.lookups):
+            return self._replace(layouts=layouts)
+        return None
+
+
+def make_plan(graph: Graph, seeds: Mapping[Edge, Tensor], batch: int) -> Plan:
+    found = find_owners(graph, seeds, batch)
+    shared = set(graph.weights)
+    layouts: dict[tuple[int, int], Layout] = {}
+    users: dict[Edge, list[tuple[int, int, Edge, Layout]]] = {}
+    lookups: list[tuple[int, int]] = []
+    lasting, blind, stray = True, False, False
+    for place, node in enumerate(graph.nodes):
+        edges = [edge for nr in range(len(node._input_metadata)) if (edge := (node, nr)) in found]
+        if node not in shared:
+            blind |= any(not found[e].seen and math.prod(shape_of(e)) > 0 for e in edges)
+        if node in shared or not all(found[edge].layouts for edge in edges):
+            shared.update([node], (child for child, _ in graph.inputs[node].values()))
+            continue
+        for edge in edges:
+            above = users.get(edge, [])
+            kept = [x for x in found[edge].layouts if all(_keeps(*u[1:], edge, x) for u in above)]
+            kept = [layout for layout in kept if isinstance(layout, Regular)]
+            layout = layouts[place, edge[1]] = (kept or found[edge].layouts)[0]
+            lasting &= len(kept) == 1
+            stray |= found[edge].stray and isinstance(layout, Routed)
+            lookups += [(u[0], layout.axis) for u in above if _is_indexed(u[2][0], layout.axis)]
+            for slot, child in graph.inputs[node].items():
+                users.setdefault(child, []).append((place, slot, edge, layout))
+    places = frozenset(place for place, node in enumerate(graph.nodes) if node in shared)
+    plan = Plan(layouts, places, lasting and not blind, lookups, blind, stray)
+    _refuse_mixing(graph, plan, {edge for edge in found if found[edge].seen}, batch)
+    return plan
+
+
+def _keeps(slot: int, output: Edge, after: Layout, edge: Edge, before: Layout) -> bool:
+    """Whether an operation takes the layout `before` to `after`, whatever its inputs hold."""
+    if not isinstance(after, Regular) or not isinstance(before, Regular):
+        return False
+    node, name = output[0], operation(output[0])
+    shape, result = shape_of(edge), shape_of(output)
+    if name in g.RESHAPES:
+        blocks = math.prod(shape[: before.axis]) * before.outer
+        return blocks == math.prod(result[: after.axis]) * after.outer
+    if before[1:] != after[1:]:
+        return False
+    axis = before.axis - len(shape)
+    if name in g.PERMUTATIONS or name == "Stack" or (name == "Slice" and shape == result):
+        return True
+    if name in g.POINTWISE:
+        return axis == after.axis - len(result)
+    if slot in _FACTOR_SLOTS.get(name, ()):  # not along the axis that is summed over
+        return axis != (-1 if slot == _FACTOR_SLOTS[name][0] or len(shape) == 1 else -2)
+    if name == "Index":
+        if any(i is not None and i.dtype == torch.bool for i in node._saved_indices[: before.axis]):
+            return False
+        return not _is_indexed(node, before.axis) or _counts_up(node, before.axis, before.batch)
+    if isinstance(node, BackwardCFunction):  # an integer tensor may be a routing table
+        held = [*node.saved_tensors, *vars(node).values()]
+        return all(x.is_floating_point() for x in held if isinstance(x, Tensor))
+    if axes := g.axes_of(node):
+        return axis not in axes and before.axis not in axes
+    if name == "Convolution" or "Attention" in name:
+        return before.axis == 0
+    return not (name.startswith(_ROUTERS) or name == "MaskedSelect" or (name in _WRITERS and slot))
+
+
+def _is_indexed(node: Node, axis: int) -> bool:
+    indices = node._saved_indices if operation(node) == "Index" else ()
+    return axis < len(indices) and indices[axis] is not None
+
+
+def _counts_up(node: Node, axis: int, batch: int) -> bool:
+    """Whether this is `x[arange(batch), …]`, as when each example picks its label or last token."""
+    return _is_indexed(node, axis) and node._saved_indices[axis].flatten().tolist() == [
+        *range(batch)
+    ]
+
+
+def _refuse_mixing(graph: Graph, plan: Plan, seen: set[Edge], batch: int) -> None:
+    """Raise where a shared tensor was computed from the batch, and not from weights alone."""
+    shared = {graph.nodes[place] for place in plan.shared}
+    for (place, nr), layout in plan.layouts.items():
+        node = graph.nodes[place]
+        # Instance normalisation is this operation too, with the examples as its channels.
+        normalises = "BatchNorm" in operation(node) and getattr(node, "_saved_training", False)
+        if normalises and layout.axis != 1 and (node, nr) in seen:
+            raise batch_norm_error(graph.describe(node))
+        edges = [e for e in graph.inputs[node].values() if e[0] in shared and e in seen]
+        tops = [edge[0] for edge in edges if not _is_added_to_all(edge, (node, nr))]
+        if any(_takes_batch(below, batch) for below in graph.below(tops)):
+            raise _mixing_error(graph.describe(node))
+    for node, _ in graph.roots:
+        if node in shared:
+            raise _mixing_error(graph.describe(node))
+
+
+def _is_added_to_all(edge: Edge, output: Edge) -> bool:
+    """As a position's encoding is, also where there are as many positions as examples."""
+    smaller = math.prod(shape_of(edge)) < math.prod(shape_of(output))
+    return smaller and operation(output[0]) == "Add"
+
+
+def _takes_batch(node: Node, batch: int) -> bool:
+    """Whether a layer's input needs no gradient, and has rows for a whole number of batches."""
+    name = operation(node)
+    if name == "Embedding":
+        ids = torch.atleast_2d(node._saved_indices)
+        absolute = (ids.diff() == 1).all()
+        relative = ids.shape[-2] == ids.shape[-1] and ids[..., 1:, 1:].equal(ids[..., :-1, :-1])
+        return ids.numel() % batch == 0 and not (absolute or relative)
+    if name in _DATA_SLOTS and node.next_functions[_DATA_SLOTS[name]][0] is None:
+        shape = shape_of((node, 0))
+        return math.prod(shape[:1] if name == "Convolution" else shape[:-1]) % batch == 0
+    return name == "EmbeddingBag" and shape_of((node, 0))[0] % batch == 0
+
+
+def batch_norm_error(where: str) -> RuntimeError:
+    return RuntimeError(
+        f"The examples mix in a batch normalisation ({where}), so none has a gradient of its own. "
+        "Use GroupNorm or LayerNorm in place of BatchNorm, or put that layer in eval mode with "
+        "running statistics."
+    )
+
+
+def _mixing_error(where: str) -> RuntimeError:
+    return RuntimeError(
+        f"The examples mix, or their rows cannot be followed, in {where}: one row there reaches "
+        "several losses. Make each loss depend on its own example alone, with no statistics over "
+        "the batch and no in-batch negatives, or clip the whole batch with gradclip.torch.attach."
+    )

@@ -1,0 +1,242 @@
+"""Every example's gradient of one tensor, in a form that is no larger than the activations.
+
+Each of a term's `factors` has the examples as its first axis, and the gradient is linear in each.
+A term fixes the order of the gradient's elements but not its shape, so a reshape costs nothing.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from gradclip.torch._device.traits import sum_dtype
+
+_FLOOR = 1e-30  # a float32 square above this has lost nothing to underflow
+_CANCELLATION = 64  # a sum this much smaller than its terms is still good to 1e-5 in float32
+
+Grams = dict[Any, Tensor]
+"""Shared between the layers that read one input, as attention's three projections do."""
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor if tensor.element_size() >= 4 else tensor.float()
+
+
+def _each(numbers: Tensor, like: Tensor) -> Tensor:
+    return numbers.to(like).view(-1, *[1] * (like.ndim - 1))
+
+
+@dataclass
+class Term:
+    """The gradient in full: (batch, …)."""
+
+    factors: tuple[Tensor, ...]
+
+    def dense(self) -> Tensor:
+        return widened(self.factors[0])
+
+    def squares(self, grams: Grams) -> tuple[Tensor, Tensor]:
+        """Each example's squared norm, and a size to which its rounding error is in proportion."""
+        values = widened(self.factors[0])
+        width = next((n for n in range(1024, 31, -1) if values[0].numel() % n == 0), None)
+        rows = values.reshape(len(values), -1, width or values[0].numel())  # long sums drift
+        squares = vector_norm(rows, dim=2).to(sum_dtype(rows.device)).square().sum(1)
+        return squares, squares
+
+    def total(self, weights: Tensor) -> Tensor:
+        values = self.dense()
+        return weights.to(values) @ values.reshape(len(values), -1)
+
+    def permuted(self, shape: tuple[int, ...], axes: list[int]) -> "Term | None":
+        values = self.factors[0].reshape(len(self.factors[0]), *shape)
+        return Term((values.permute(0, *(axis + 1 for axis in axes)),))
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Term":
+        return replace(self, factors=tuple(map(change, self.factors)))
+
+    def pick(self, examples: Any) -> "Term":
+        return self.map(lambda factor: factor[examples])
+
+    def normalised(self) -> tuple["Term", Tensor]:
+        """A term with entries up to 1, and each example's multiplier. NaN and inf move to that."""
+        factors, size = [], 1
+        for factor in map(widened, self.factors):
+            peak = factor.abs().amax(tuple(range(1, factor.ndim)))
+            factors.append((factor / _each(peak, factor)).nan_to_num_(0, 0, 0))
+            size = size * peak.to(sum_dtype(peak.device))  # type: ignore[assignment]
+        return replace(self, factors=tuple(factors)), torch.as_tensor(size)
+
+
+@dataclass
+class Outer(Term):
+    """leftᵀ·right for each group, of (batch, groups, rows, m) and (batch, groups, rows, n)."""
+
+    moves: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = ()
+    """The reshapes and permutations that lie between that product and the tensor."""
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        left, right = self.factors
+        return left.shape[1], left.shape[3], right.shape[3], self.moves
+
+    def dense(self) -> Tensor:
+        left, right = map(widened, self.factors)
+        return self._moved(left.mT @ right)
+
+    def squares(self, grams: Grams) -> tuple[Tensor, Tensor]:
+        left, right = (_gram(factor, grams) for factor in self.factors)
+        wide = sum_dtype(left.device)
+        lengths = [gram.diagonal(0, 2, 3).to(wide) + _FLOOR for gram in (left, right)]
+        return (left * right).sum(3).sum((1, 2), dtype=wide), (lengths[0] * lengths[1]).sum((1, 2))
+
+    def total(self, weights: Tensor) -> Tensor:
+        factors = [widened(factor) for factor in self.factors]
+        narrow = int(factors[1].shape[3] < factors[0].shape[3])
+        factors[narrow] = factors[narrow] * _each(weights, factors[narrow])
+        left, right = (factor.transpose(0, 1).flatten(1, 2).squeeze(0) for factor in factors)
+        return self._moved((left.mT @ right).unsqueeze(0))
+
+    def permuted(self, shape: tuple[int, ...], axes: list[int]) -> Term:
+        sizes = [size for size in shape if size != 1]
+        if self.kind == (1, *sizes, ()):
+            return Outer(self.factors[::-1])
+        return Outer(self.factors, (*self.moves, (shape, tuple(axes))))
+
+    def _moved(self, values: Tensor) -> Tensor:
+        for shape, axes in self.moves:
+            values = values.reshape(len(values), *shape).permute(0, *(axis + 1 for axis in axes))
+        return values
+
+
+@dataclass
+class Lookup(Term):
+    """Rows (batch, rows, width), added at `indices` (batch, rows) of a table of `height` rows."""
+
+    indices: Tensor
+    height: int
+    sparse: bool = False
+
+    def dense(self) -> Tensor:
+        return self._added_at(self.indices, self.height)
+
+    def coalesced(self) -> "Lookup":
+        """With no two rows of an example at one index, but for rows of zeros."""
+        ordered = self.indices.sort().values.contiguous()
+        first = torch.searchsorted(ordered, self.indices.contiguous())
+        return replace(self, factors=(self._added_at(first, first.shape[1]),), indices=ordered)
+
+    def total(self, weights: Tensor) -> Tensor:
+        values = widened(self.factors[0])
+        rows, indices = (values * _each(weights, values)).flatten(0, 1), self.indices.flatten()
+        shape = self.height, rows.shape[1]
+        if self.sparse:
+            return torch.sparse_coo_tensor(indices[None], rows, shape, check_invariants=False)
+        return rows.new_zeros(shape).index_add_(0, indices, rows)
+
+    def permuted(self, shape: tuple[int, ...], axes: list[int]) -> None:
+        return None
+
+    def pick(self, examples: Any) -> Term:
+        return replace(self, factors=(self.factors[0][examples],), indices=self.indices[examples])
+
+    def _added_at(self, indices: Tensor, height: int) -> Tensor:
+        values = widened(self.factors[0])
+        batch, _, width = values.shape
+        starts = torch.arange(batch, device=values.device).unsqueeze(1) * height
+        table = values.new_zeros(batch * height, width)
+        table.index_add_(0, (indices + starts).flatten(), values.flatten(0, 1))
+        return table.view(batch, height, width)
+
+
+def _gram(factor: Tensor, grams: Grams) -> Tensor:
+    if factor.shape[2] == 1:  # a product of 1 × n matrices is ten times slower
+        return vector_norm(widened(factor), dim=3, keepdim=True).square_()
+    key = factor.untyped_storage()._cdata, factor.storage_offset(), factor.shape, factor.stride()
+    if key not in grams:
+        if len(grams) > 8:
+            del grams[next(iter(grams))]
+        values = widened(factor)
+        grams[key] = values @ values.mT
+    return grams[key]
+
+
+def is_small(rows: int, m: int, n: int) -> bool:
+    """Whether an m × n gradient takes less room than its factors, and less time too."""
+    return m * n <= rows * (m + n)
+
+
+def summed(terms: Sequence[Term]) -> Term:
+    first, *others = (term.dense() for term in terms)
+    for values in others:
+        first = first + values.reshape(first.shape)
+    return Term((first,))
+
+
+def merged(terms: Sequence[Term]) -> list[Term] | None:
+    """One parameter's terms as one, or as an Outer and a Lookup. None if they are too unlike."""
+    outers = [term for term in terms if isinstance(term, Outer)]
+    lookups = [term for term in terms if isinstance(term, Lookup)]
+    rows = sum(term.factors[0].shape[-2] for term in [*outers, *lookups])
+    kinds = {term.kind for term in outers}
+    kinds |= {(1, term.height, term.factors[0].shape[2], ()) for term in lookups}
+    if len(outers) + len(lookups) < len(terms):
+        return [summed(terms)]
+    if len(kinds) > 1:
+        return None
+    parts: list[Term] = []
+    if outers:
+        factors = (_joined([term.factors[side] for term in outers], 2) for side in (0, 1))
+        parts.append(replace(outers[0], factors=tuple(factors)))
+    if lookups:
+        values = _joined([term.factors[0] for term in lookups], 1)
+        indices = _joined([term.indices for term in lookups], 1)
+        sparse = not outers and all(term.sparse for term in lookups)
+        parts.append(Lookup((values,), indices, lookups[0].height, sparse).coalesced())
+    return [summed(parts)] if outers and is_small(rows, *kinds.pop()[1:3]) else parts
+
+
+def _joined(tensors: list[Tensor], axis: int) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, axis)
+
+
+def _cross(outer: Term, lookup: Any) -> Tensor:
+    """The inner product of a tied head's gradient with its embedding's, for each example."""
+    left, right = (factor[:, 0] for factor in outer.factors)
+    chosen = left.gather(2, lookup.indices.unsqueeze(1).expand(-1, left.shape[1], -1))
+    products = widened(chosen) * (widened(right) @ lookup.factors[0].mT)
+    return products.sum(2).sum(1, dtype=sum_dtype(left.device))
+
+
+def quick_norms(gradients: Sequence[Sequence[Term]]) -> tuple[Tensor, Tensor]:
+    """Each example's norm, and whether range or cancellation may have spoilt it."""
+    grams: Grams = {}
+    each = [term.squares(grams) for parts in gradients for term in parts]
+    squares, sizes = (torch.stack(column).sum(0) for column in zip(*each, strict=True))
+    squares = sum((2 * _cross(*parts) for parts in gradients if len(parts) == 2), squares)
+    sound = (sizes <= _CANCELLATION * squares) & (squares > _FLOOR) & (squares < math.inf)
+    return squares.sqrt(), ~sound
+
+
+def careful_norms(parts: Sequence[Term]) -> Tensor:
+    """One parameter's norms, exact over the whole range of its dtype."""
+    terms, sizes = zip(*(term.normalised() for term in parts), strict=True)
+    largest, shares = _shares(sizes)
+    squares = sum(term.squares({})[0] * share**2 for term, share in zip(terms, shares, strict=True))
+    if len(terms) == 2:
+        squares = squares + 2 * _cross(*terms) * shares[0] * shares[1]
+    return largest * squares.clamp(min=0).sqrt()
+
+
+def joint_norms(norms: Sequence[Tensor]) -> Tensor:
+    largest, shares = _shares(norms)
+    return largest * vector_norm(shares, dim=0)
+
+
+def _shares(sizes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    stacked = torch.stack([size.to(sizes[0].device) for size in sizes])
+    largest = stacked.amax(0)
+    return largest, (stacked / largest).nan_to_num_(1)
