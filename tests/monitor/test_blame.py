@@ -14,3 +14,13 @@ def test_one_tensor_is_not_blamed_for_a_nan_in_many(count, finding, tmp_path, ca
         Clipper([], log=log).clip([np.array([np.nan if i < count else 1.0]) for i in range(9)])
     main(["summary", str(log), "--json"])
     assert finding in capsys.readouterr().out
+
+
+def test_the_last_layer_with_nan_is_named(cli, tmp_path):
+    log = tmp_path / "run.jsonl"
+    gradients = {f"blocks.{i}": np.array([np.nan if i < 7 else 1.0]) for i in range(8)}
+    with pytest.warns(RuntimeWarning):
+        Clipper([], log=log).clip(gradients)
+    found = cli.json("summary", log)
+    assert "where backward met it, is 'blocks.6'" in found["findings"][0]
+    assert found["worst_steps"][0]["tensors"] == ["blocks.6", "blocks.5", "blocks.4"]

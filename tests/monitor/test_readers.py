@@ -6,7 +6,7 @@ import statistics
 
 import pytest
 
-from gradclip._monitor.source import MAX_DEPTH, MAX_LINE
+from gradclip._monitor.readers import own_log, records, source
 
 CLEAN = "step,loss,grad_norm\n1000,2.5,1.25\n2000,2.1,1530.5\n3000,2.0,0.75\n4000,1.9,2.125\n"
 SEMICOLONS = CLEAN.replace(",", ";")
@@ -61,6 +61,14 @@ SAVED = {
     "JSON Lines with text": LINES.replace("1.25", '"1.25"') + '{"step": 4500, "grad_norm": null}',
     "nested JSON Lines": "\n".join(json.dumps({"train": row}) for row in ROWS),
     "a JSON list": json.dumps(ROWS, indent=1),
+    "a title above JSON Lines": "My run\n" + LINES,
+    "a warning among JSON Lines": LINES.replace("\n", "\nUserWarning: slow\n", 1),
+    "Python's dicts": LINES.replace('"', "'"),
+    "a list for each column": json.dumps({k: [x[k] for x in ROWS] for k in ROWS[0]} | {"val": [1]}),
+    "a list under a key": json.dumps({"seed": 1, "history": ROWS}, indent=1),
+    "steps out of a total": CLEAN.replace("000,", "000/4380,"),
+    "Lightning's step and epoch": CLEAN.replace("grad_norm", "grad_2_norm_step,grad_2_norm_epoch"),
+    "an empty column for validation": CLEAN.replace("grad_norm", "grad/norm,val_grad/norm"),
     "a state on one line": json.dumps({"log_history": ROWS}),
 }
 
@@ -82,7 +90,7 @@ REFUSED = {
     "The columns are 'step', 'weight_norm'": "step,weight_norm\n1,2",
     "no column holds the gradient norm": "step,max_grad_norm\n1,2",
     "'grad_norm' is empty": "step,grad_norm\n1,\n",
-    "no header names the columns": "1,2.5\n2,3.5\n",
+    "no line prints a gradient norm, and no header names one": "1,2.5\n2,3.5\n",
     "ambiguous which column": "step,actor/grad_norm,critic/grad_norm\n1,2,3\n",
     "'grad_norm', 'grad_norm#1'": "step,grad_norm,grad_norm\n1,2,3\n",
     "line 2: '1,234' in 'grad_norm' is ambiguous": "step\tgrad_norm\n1\t1,234\n",
@@ -101,23 +109,21 @@ REFUSED = {
     "15 rows share 10 steps": TWO_RUNS + "".join(f"0,{s},1\n" for s in range(5, 10)),
     "line 2: '1.234' in 'grad_norm' is ambiguous": 'step,gpus,grad_norm\n1,"0,1",1.234\n',
     "line 3: it lacks a cell": "step loss norm lr\n1 2 3 4\n2   3 4\n3 2 3 4\n",
-    "line 1: it is not JSON, as the lines below are": "My run\n" + LINES,
-    "double quotes": LINES.replace('"', "'"),
     "from transformers 4.38 on": '{"log_history": [{"eval_acc_norm": 1, "step": 1}]}',
     "or is cut short": json.dumps({"log_history": ROWS}, indent=1)[:-40],
     "holds no gradient norms. Trainer logs": '{"log_history": [{"loss": 1, "step": 1}]}',
     "workbook": b"PK\3\4\x14\0",
-    "TensorBoard event file": b"\x18\0\0\0\0\0\0\0\xa3\x7f\x1a\rbrain.Event:2",
+    "it is not text": b"\x89PNG\r\n\x1a\n" + bytes(range(256)),
+    "It prints 'step', 'loss'": "step 1 | loss 2.5\nstep 2 | loss 2.25\n",
     "cannot be unpacked": gzip.compress(CLEAN.encode())[:-12],
     "no steps yet": HEADER,
     "has version 2": HEADER.replace(":1,", ":2,"),
     "line 2: the record has no 'norm'": HEADER + '{"step":0}\n',
     "line 2: the record is damaged: 'x' is not a norm": HEADER + STEP.replace("1.0", '"x"'),
     "it has 2 norms for 1 tensors": HEADER + STEP.replace("}", ',"norms":[1,2]}'),
-    "line 2: it is too long": HEADER + "x" * (MAX_LINE + 1),
-    "line 2: it is nested too deep": HEADER + '{"a":' + "[" * MAX_DEPTH + "]" * MAX_DEPTH + "}",
-    "line 1: it is nested too deep": "[" * 100_000,
-    "line 3: it is nested too deep": '{\n"log_history": [\n' + "[\n" * 100_000,
+    "line 6: it is too long": CLEAN + "x" * (source.MAX_LINE + 1),
+    "nested too deep": "[" * 100_000,
+    "its JSON is nested too deep": HEADER + '{"a":' + "[" * 100_000 + "]" * 100_000 + "}",
 }
 
 
@@ -127,13 +133,45 @@ def test_a_refusal_names_the_file_and_the_cause(cli, save, message):
     assert message in error and "log.csv" in error
 
 
-def test_a_long_state_is_read_in_stretches_and_errors_keep_their_line(cli, save):
+def test_an_error_in_a_document_names_the_record(cli, save):
     rows = [{"grad_norm": step / 8, "step": step} for step in range(5001)]
     rows[2000]["note"] = ["}, {", {"a": 1}]
     text = json.dumps({"log_history": rows, "after": {"step": 1}}, indent=2)
     assert cli.figures("summary", save(text)) == [5001, None, None, 312.5, 625]
-    line = text[: text.index(": 20.125")].count("\n")
-    assert f"line {line}: -1 in" in cli.error("summary", save(text.replace(": 20.125", ": -1")))
+    assert "record 162: -1 in" in cli.error("summary", save(text.replace(": 20.125", ": -1")))
+
+
+def test_too_much_is_refused_at_a_stated_size(cli, save, monkeypatch):
+    text = json.dumps(ROWS * 100)
+    monkeypatch.setattr(records, "MAX_DOCUMENT", 5000)
+    assert "The most is 5,000 characters" in cli.error("summary", save(text))
+    monkeypatch.setattr(source, "MAX_UNPACKED", 4000)
+    assert "The most is 4,000 bytes" in cli.error("summary", save(gzip.compress(text.encode())))
+    monkeypatch.setattr(own_log, "MAX_LINE", 1000)
+    assert "line 2: it is too long" in cli.error("summary", save(HEADER + "x" * 400_000))
+
+
+def test_our_log_of_very_many_tensors_with_long_names(cli, save):
+    names = [f"{'layers.experts.' * 7}{i}" for i in range(100_000)]
+    header = json.dumps({"gradclip_log": 1, "rules": "[]", "tensors": names})
+    assert len(header) > source.MAX_LINE
+    step = json.dumps(json.loads(STEP) | {"norms": [0] * 99_999 + [1]})
+    found = cli.json("summary", save(f"{header}\n{step}\n"))
+    assert found["worst_steps"][0]["tensors"][0] == names[-1]
+
+
+@pytest.mark.parametrize("text", ["step,grad_norm\n1,2\n2,", "grad_norm 2\ngrad_norm "])
+def test_a_file_that_ends_inside_a_number_gets_a_note(cli, save, text):
+    assert "ends at '1.7', which may be cut short" in cli.text("summary", save(text + "1.7"))
+    assert "cut short" in cli.text("summary", save(text + "1.7e-"))
+    assert "cut short" not in cli.text("summary", save(text + "1.7e-05\n"))
+
+
+def test_a_step_that_raised_is_counted_beside_its_second_try(cli, save):
+    raised = STEP.replace('"skipped":false', '"skipped":true').replace("1.0", '"NaN"', 1)
+    found = cli.json("summary", save(HEADER + raised + raised + STEP))
+    assert (found["steps"], found["skipped"], found["nonfinite"]) == (3, 2, 2)
+    assert cli.json("summary", save(HEADER + raised + HEADER + STEP))["nonfinite"] == 0
 
 
 def test_options_settle_doubt(cli, save):
@@ -179,7 +217,7 @@ def test_a_culprit_without_a_norm_in_the_list(cli, save):
 
 
 def test_what_is_assumed_is_said(cli, save):
-    assert "'1,234' was read as a fraction" in cli.text("summary", save("step;norm\n1;1,234\n"))
+    assert "',' was taken as the decimal mark" in cli.text("summary", save("step;norm\n1;1,234\n"))
     assert "rows were numbered from 0" in cli.text("summary", save("grad_norm\n0.5\n"))
     assert "is cut short" in cli("summary", save(SAVED["cut short"]), "--json").err
 

@@ -1,6 +1,7 @@
 """The `gradclip` command."""
 
 import argparse
+import contextlib
 import gc
 import io
 import json
@@ -14,14 +15,14 @@ import numpy as np
 from gradclip._core.display import printable
 from gradclip._info import info
 from gradclip._launch.commands import add_commands
-from gradclip._monitor import reading, replay, terminal
+from gradclip._monitor import readers, replay, terminal
 from gradclip._monitor.run import InputError, Run
 from gradclip._rules.text import describe
 
 _LOGS = (
     "LOG is a gradclip log, a Hugging Face trainer_state.json or its folder, Lightning's "
-    "metrics.csv, an export of TensorBoard or Weights & Biases, or any CSV or JSON Lines with a "
-    "column for the gradient norm."
+    "metrics.csv, TensorBoard's event files, an export of Weights & Biases, a trainer's console "
+    "output, or any CSV or JSON with a column for the gradient norm."
 )
 
 
@@ -59,6 +60,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(str(error))
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
+    except MemoryError:
+        return _fail("there is not enough memory for this log.")
     except KeyboardInterrupt:
         return 130
     return 0
@@ -83,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text, epilog=_LOGS if logs else None)
         sub.set_defaults(command=command)
         if logs:
-            _add_reading(sub, logs)
+            _add_reading(sub, logs, judges=name != "replay")
         if logs != "+":
             sub.add_argument("--json", action="store_true", help="print JSON")
         return sub
@@ -106,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_reading(parser: argparse.ArgumentParser, logs: int | str) -> None:
+def _add_reading(parser: argparse.ArgumentParser, logs: int | str, *, judges: bool) -> None:
     parser.add_argument("logs", metavar="LOG", nargs=logs)
     group = parser.add_argument_group("for the logs of other tools")
     group.add_argument(
@@ -128,15 +131,34 @@ def _add_reading(parser: argparse.ArgumentParser, logs: int | str) -> None:
         action=_Once,
         help="the decimal mark: . or ,",
     )
+    if judges:
+        text = "the limit that the run was trained with"
+        group.add_argument("--limit", metavar="NUMBER", type=_limit, action=_Once, help=text)
+
+
+def _limit(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0. For no limit, give inf.")
 
 
 def _read(options: argparse.Namespace) -> list[Run]:
     columns = [options.column] if isinstance(options.column, str) else options.column or []
     gc.disable()  # readers make millions of small objects, and no cycles
     try:
-        return reading.read(options.logs, columns, options.step_column, options.decimal)
+        runs = readers.read(options.logs, columns, options.step_column, options.decimal)
+    except RecursionError:
+        raise InputError(f"{', '.join(options.logs)}: its JSON is nested too deep.") from None
     finally:
         gc.enable()
+    limit, judged = vars(options).get("limit"), [run for run in runs if run.clipped is None]
+    if limit and not judged:
+        raise InputError("--limit has no effect on a log that says what it clipped. Omit it.")
+    for run in judged:
+        run.limit = limit or run.limit
+        run.clipped = run.limit and run.finite & (run.norms > run.limit)
+    return runs
 
 
 def _json(value: object) -> str:
@@ -153,7 +175,7 @@ def _summary(options: argparse.Namespace) -> str:
         if (value := getattr(options, name)) is not None:
             command += ["--" + name.replace("_", "-"), value]
     blocks = (getattr(sys.stdout, "encoding", None) or "").lower().startswith("utf")
-    return terminal.summary_text(run, command, blocks=blocks)
+    return terminal.summary_text(run, command, options.limit, blocks=blocks)
 
 
 def _replay(options: argparse.Namespace) -> str:

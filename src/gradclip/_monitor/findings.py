@@ -1,5 +1,6 @@
 """What a run's norms mean, in plain words."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -7,13 +8,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gradclip._core.spikes import SPIKE
+from gradclip._monitor import losses
 from gradclip._monitor.run import Run
-from gradclip._monitor.summary import percentiles
+from gradclip._monitor.summary import figures_of, percentiles
 from gradclip._monitor.wording import count, number, percent, quoted
 
 _ENOUGH = 20  # steps, below which a trend or a percentile says nothing
 _OPENING = 5
 _FEW = 2  # a layer's weight and bias
+_SCALED = 1e-3  # a limit that is lower than this has been divided by a loss scale
 _OFTEN, _ALWAYS = 0.5, 0.9
 _RISE, _FALL = 3.0, 1e-4
 _LIGHT = 0.9  # the share of its norm that a lightly clipped step keeps
@@ -30,9 +33,13 @@ class Finding(NamedTuple):
 
 
 def findings(run: Run) -> list[Finding]:
-    finders = (_nonfinite, _trend, _surge, _spikes, _clipping, _flat)
+    finders = (_nonfinite, _trend, _surge, _spikes, _loss, _zeros, _clipping, _update)
     found = [x for find in finders for x in find(run)]
-    if all(finding.level == "good" for finding in found):
+    if run.interval > 1 and not run.totals:
+        unseen = f"{percent(run.interval - 1, run.interval)} of its steps are unseen"
+        meaning = f"{unseen}, and any spike, clip or NaN in them. Log every step to be sure."
+        found.append(Finding("advice", f"The log holds one step in {run.interval:,}", meaning))
+    elif all(finding.level in ("good", "advice") for finding in found):
         meaning = f"no logged norm is above {SPIKE:g} times those around it."
         if len(run.steps) < _ENOUGH:
             meaning = "but the log is too short to show a trend."
@@ -75,13 +82,15 @@ def _nonfinite(run: Run) -> Iterator[Finding]:
 
 
 def _at_fault(run: Run, rows: np.ndarray) -> str:
-    """Backward spreads a NaN, so the first of many names is no more to blame than the rest."""
+    """Backward spreads a NaN to the earlier layers, so the last that has it is where it began."""
     first = None if run.tensors is None else next(run.tensors.details(rows[:1]), None)
-    if first is None or len(first.nonfinite) <= _FEW:
+    if run.tensors is None or first is None or len(first.nonfinite) <= _FEW:
         return _blame(run, rows, "tensor at fault")
+    last = first.nonfinite[-1]
+    where = "the batch and the loss" if last == run.tensors.names[-1] else "what follows it"
     return (
-        f" At step {run.steps[rows[0]]:,} it was in {len(first.nonfinite):,} tensors, so look at "
-        "the batch, the loss and the last layers."
+        f" At step {run.steps[rows[0]]:,} it was in {len(first.nonfinite):,} tensors. The last of "
+        f"them, where backward met it, is {quoted(last)}: look at that layer, and at {where}."
     )
 
 
@@ -103,12 +112,15 @@ def _trend(run: Run) -> Iterator[Finding]:
     if usual[-1] / _RISE > lowest[-1]:
         level = np.flatnonzero(usual / 2 <= lowest)
         calm = int(level[-1]) if len(level) else max(int((run.norms / 2 > lowest).argmax()) - 1, 0)
-        yield Finding(
-            "bad",
-            f"The norm rises for good from about step {run.steps[calm + 1]:,}",
-            f"it was near {number(lowest[calm])}, and ends near {number(usual[-1])}. If the loss "
-            "rose too, go back to a checkpoint before that step, and lower the rate or the limit.",
-        )
+        step = int(run.steps[calm + 1])
+        meaning = f"it was near {number(lowest[calm])}, and ends near {number(usual[-1])}. "
+        if fell := losses.fell_after(run, step):
+            meaning += f"The loss fell meanwhile, {fell}, so this may be harmless."
+        else:
+            meaning += "If the loss rose too, go back to a checkpoint before that step, and lower "
+            meaning += "the rate or the limit."
+        claim = f"The norm rises for good from about step {step:,}"
+        yield Finding("warning" if fell else "bad", claim, meaning)
     elif usual[-1] < _FALL * usual.max():
         yield Finding(
             "warning",
@@ -149,37 +161,90 @@ def _spikes(run: Run) -> Iterator[Finding]:
             meaning += " It got through." if passed else " It was held back."
         else:
             meaning += f" {passed:,} of them got through." if passed else " All were held back."
-    yield Finding(
-        "bad" if passed else "warning", claim, meaning + _blame(run, rows, "worst tensor")
-    )
+    loss, stayed = losses.after_spikes(run, rows)
+    ends = bool(run.spikes[-3:].all())
+    claim += ", and the run ends in them" if ends else ", and the loss stayed high" * stayed
+    meaning += _blame(run, rows, "worst tensor") + loss + losses.rate_at(run, run.steps[top])
+    yield Finding("bad" if passed or stayed or ends else "warning", claim, meaning)
+
+
+def _loss(run: Run) -> Iterator[Finding]:
+    """Trouble that the norms need not show."""
+    if run.loss is None:
+        return
+    steps, values = run.loss
+    if len(broken := np.setdiff1d(steps[~np.isfinite(values)], run.steps[run.nonfinite])):
+        claim = f"The loss is NaN or inf on {count(len(broken), 'step')}, first at {broken[0]:,}"
+        yield Finding("bad", claim, "the norms do not show it.")
+    if len(values := values[np.isfinite(values)]) >= _ENOUGH:
+        *parts, end = (float(np.median(part)) for part in np.array_split(values, 10))
+        low = min(*parts, np.median(values[:3]))
+        if end - low > losses.margin(values, low, 0.5):
+            claim = f"The loss rises from {number(low)}, and ends near {number(end)}"
+            yield Finding(
+                "bad", claim, "the run has diverged, unless its data or its task changed."
+            )
 
 
 def _clipping(run: Run) -> Iterator[Finding]:
-    steps = len(run.steps)
-    if run.skipped is not None and (skips := int((run.skipped & ~run.nonfinite).sum())):
+    found, steps = figures_of(run), run.covered
+    if run.totals and run.skipped is not None and (skips := found["skipped"]):
+        claim = f"Skipped {count(skips, 'step')}, the first by step {run.steps[run.skipped][0]:,}"
+        yield Finding("warning", claim, "a skipped step held NaN or inf, or was a spike.")
+    elif run.skipped is not None and (skips := int((run.skipped & ~run.nonfinite).sum())):
         often = skips > 0.05 * steps
         meaning = (
             "much data is being dropped. Raise sigmas." if often else "the weights never saw them."
         )
         claim = f"Skipped {count(skips, 'step')} with a finite norm ({percent(skips, steps)})"
         yield Finding("warning" if often else "good", claim, meaning)
-    if run.clipped is None or {text for _, text in run.rules} == {"[]"}:
-        return
-    clipped = int(run.clipped.sum())
-    claim = f"Clipped on {percent(clipped, steps)} of steps"
+    if not (found["clipped"] and run.after is not None) and (earlier := _clipped_earlier(run)):
+        yield earlier
+    elif run.clipped is not None and {text for _, text in run.rules} != {"[]"}:
+        yield _verdict(run, found["clipped"], steps)
+    elif run.after is None and run.order == 2 and run.finite.any():
+        over = int((run.norms > 1).sum())
+        yield Finding(
+            "warning" if over >= _OFTEN * steps else "advice",
+            f"A limit of 1 would have clipped {percent(over, steps)} of the logged steps",
+            "that is the default of many trainers, and this log states none. "
+            + "Such a limit shapes ordinary steps, and not only outliers. " * (2 * over >= steps)
+            + "Give the run's own with --limit.",
+        )
+
+
+def _verdict(run: Run, clipped: int, steps: int) -> Finding:
+    scope = "steps" if run.interval == 1 or run.totals else "the logged steps"
+    claim = f"Clipped on {percent(clipped, steps)} of {scope}"
+    claim += "" if run.limit is None else f", at a limit of {run.limit:g}"
     if clipped >= _OFTEN * steps and any("AutoClip" in text for _, text in run.rules):
-        yield Finding("good", claim, "AutoClip is meant to clip all norms above its percentile.")
-    elif clipped >= _OFTEN * steps and _clips_lightly(run):
-        yield Finding("good", claim, "only parts are cut, and most steps keep nearly all the norm.")
-    elif clipped >= _ALWAYS * steps:
+        return Finding("good", claim, "AutoClip is meant to clip all norms above its percentile.")
+    if clipped >= _OFTEN * steps and _clips_lightly(run):
+        return Finding(
+            "good", claim, "only parts are cut, and most steps keep nearly all the norm."
+        )
+    if clipped >= _ALWAYS * steps:
         meaning = "the limit is acting as a learning rate. Raise it, unless that is what you want."
-        yield Finding("warning", claim, meaning)
-    elif clipped >= _OFTEN * steps:
-        yield Finding("warning", claim, "the limit shapes ordinary steps, and not only outliers.")
-    elif clipped:
-        yield Finding("good", claim, "most steps pass untouched.")
-    else:
-        yield Finding("good", "Never clipped", "no rule scaled or clamped a gradient.")
+        return Finding("warning", claim, meaning)
+    if clipped >= _OFTEN * steps:
+        return Finding("warning", claim, "the limit shapes ordinary steps, and not only outliers.")
+    if run.limit == math.inf:
+        return Finding("advice", "Clipping is off", "nothing would hold a spike back.")
+    if clipped or scope != "steps" or run.limit:
+        return Finding(
+            "good" if scope == "steps" else "advice", claim, "most steps pass untouched."
+        )
+    return Finding("good", "Never clipped", "no rule scaled or clamped a gradient.")
+
+
+def _update(run: Run) -> Iterator[Finding]:
+    limited = np.zeros(0) if run.update_clipped is None else run.update_clipped.values
+    if limited.any():
+        claim = f"The update was limited on {percent(limited.sum(), len(limited))} of steps"
+        if limited.mean() >= _ALWAYS:
+            yield Finding("warning", claim, "the learning rate is too high, or the ratio too low.")
+        else:
+            yield Finding("good", claim, "the others stayed within the ratio.")
 
 
 def _clips_lightly(run: Run) -> bool:
@@ -189,23 +254,35 @@ def _clips_lightly(run: Run) -> bool:
     return bool((run.after > _LIGHT * run.norms).mean() > 0.5)
 
 
-def _flat(run: Run) -> Iterator[Finding]:
-    norms = run.norms[run.finite]
-    if zeros := int((norms == 0).sum()):
+def _zeros(run: Run) -> Iterator[Finding]:
+    if len(steps := run.steps[run.norms == 0]):
         yield Finding(
             "warning",
-            f"The norm is exactly 0 on {count(zeros, 'step')}, first at step "
-            f"{run.steps[(run.norms == 0).argmax()]:,}",
+            f"The norm is exactly 0 on {count(len(steps), 'step')}, first at step {steps[0]:,}",
             "no gradient arrived. Look for a detached loss, or a clip after zero_grad().",
         )
-    if run.after is None and len(norms) >= _ENOUGH and (top := norms.max()) > 0:
-        at_top = int((norms >= top * (1 - 1e-4)).sum())
-        if at_top >= max(0.1 * len(norms), 5):
-            yield Finding(
-                "warning",
-                f"The norm stops at {number(top)} on {percent(at_top, len(norms))} of steps",
-                "it seems to be logged after clipping, which hides every spike.",
-            )
+
+
+def _clipped_earlier(run: Run) -> Finding | None:
+    """Norms that pile up at their largest value. A loss scale moves that by powers of two."""
+    norms = run.norms[run.finite & (run.norms > 0)]
+    top = norms.max(initial=0)
+    gaps = np.log2(top) - np.log2(norms)
+    gaps = abs(gaps - np.rint(gaps)) if top < _SCALED else gaps
+    near = int((gaps < 0.007).sum())  # as near as bfloat16 comes
+    at_top = near if near > _ALWAYS * len(norms) else int((gaps < 1.5e-4).sum())
+    if at_top < max((0.1 if len(norms) >= _ENOUGH else _ALWAYS) * len(norms), 5):
+        return None
+    claim = f"The norm stops at {number(top)} on {percent(at_top, len(norms))} of steps"
+    if top < _SCALED:
+        meaning = (
+            f"that is 1/{1 / top:,.0f}, so something seems to have clipped before unscaling, which "
+            "shrinks every update by the loss scale. Unscale first, or remove that clip."
+        )
+        return Finding("bad", claim, meaning)
+    meaning = "something has clipped the gradients earlier, which hides every spike. "
+    meaning += "Remove that clip." if run.rules else "The norm seems to be logged after clipping."
+    return Finding("warning", claim, meaning)
 
 
 def _limit(run: Run) -> Iterator[Finding]:
@@ -221,7 +298,7 @@ def _limit(run: Run) -> Iterator[Finding]:
 def suggested_limit(run: Run) -> float | None:
     """The 90th percentile of the norms before any lasting rise, spikes left out, rounded up."""
     calm = run.finite & ~run.spikes & (run.usual / _RISE <= _lowest(run))
-    if calm.sum() < _ENOUGH / 2 or run.order != 2:
+    if calm.sum() < _ENOUGH / 2 or run.order != 2 or _clipped_earlier(run):
         return None
     exact = percentiles(run.norms[calm], [90])[0]
     digits, power = f"{exact:.1e}".split("e")

@@ -60,6 +60,8 @@ def checked_rules(text: str) -> tuple[Rule, ...]:
 
 
 def _need(rule: Rule) -> str | None:
+    if type(rule).__name__ == "UpdateNorm":
+        return "the optimizer's update and the weights"
     if not isinstance(rule, _GLOBAL):
         return "each tensor's norm" if hasattr(rule, "_order") else "the elements of the gradients"
     if rule.only is not None or rule.exclude is not None:

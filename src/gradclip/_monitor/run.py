@@ -71,6 +71,10 @@ class Run:
     """By step, each as the log holds it. Its "text" is a string."""
     limit: float | None = None
     """The limit that another tool trained with: `--limit`, or what its log states."""
+    totals: dict[str, int] = field(default_factory=dict)
+    """The "steps", "clipped steps" and "skipped steps", where a log counts between its rows."""
+    peak: float = 0.0
+    """The largest finite norm between the rows."""
     rules: list[tuple[int, str]] = field(default_factory=list)
     """Each text of the rules, with the step from which it held."""
     reached: int = MAX_STEP
@@ -84,11 +88,16 @@ class Run:
     def finite(self) -> np.ndarray:
         return np.isfinite(self.norms)
 
+    @property
+    def covered(self) -> int:
+        """The number of steps among which clips and skips were counted."""
+        return self.totals.get("steps") or len(self.steps)
+
     @cached_property
     def interval(self) -> int:
         """The usual distance between two logged steps."""
         gaps = np.sort(np.diff(self.steps))
-        return int(gaps[(len(gaps) - 1) // 2]) if len(gaps) else 1
+        return max(int(gaps[(len(gaps) - 1) // 2]), 1) if len(gaps) else 1
 
     @cached_property
     def usual(self) -> np.ndarray:
@@ -113,13 +122,6 @@ def latest(steps: np.ndarray) -> np.ndarray:
     order = np.argsort(steps, kind="stable")
     ordered = steps[order]
     return order[np.append(ordered[1:] != ordered[:-1], True)]
-
-
-def series(steps: Any, values: Any) -> Series | None:
-    if not len(steps):
-        return None
-    kept = latest(np.asarray(steps))
-    return Series(np.asarray(steps)[kept], np.asarray(values)[kept])
 
 
 def repeats_note(steps: np.ndarray, kept: np.ndarray) -> list[str]:

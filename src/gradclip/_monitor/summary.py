@@ -48,7 +48,11 @@ def figures(
 
 
 def figures_of(run: Run) -> dict[str, Any]:
-    return figures(len(run.steps), run.norms, run.clipped, run.skipped)
+    found = figures(len(run.steps), run.norms, run.clipped, run.skipped)
+    if run.totals:
+        found |= {key: run.totals[f"{key} steps"] for key in ("clipped", "skipped")}
+        found["max_norm"] = max(run.peak, found["max_norm"] or 0) or found["max_norm"]
+    return found
 
 
 def _median(norms: np.ndarray) -> float:
@@ -117,7 +121,7 @@ def worst_steps(run: Run) -> list[Worst]:
 
 def _suspects(detail: Detail) -> dict[str, float]:
     norms = detail.norms
-    names = detail.nonfinite or detail.culprits or sorted(norms, key=lambda x: -norms[x])
+    names = detail.nonfinite[::-1] or detail.culprits or sorted(norms, key=lambda x: -norms[x])
     # A tensor whose NaN was zeroed has a finite norm, which would hide why it is named.
     return {
         name: math.nan if detail.nonfinite and norms.get(name, 0) < math.inf else norms[name]

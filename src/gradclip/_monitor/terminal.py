@@ -13,7 +13,7 @@ from gradclip._core.display import printable
 from gradclip._monitor import summary
 from gradclip._monitor.findings import findings, suggested_limit
 from gradclip._monitor.replay import CAVEAT, Replayed, warnings_for
-from gradclip._monitor.run import Run
+from gradclip._monitor.run import Run, Series
 from gradclip._monitor.wording import number, shorten
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -21,6 +21,7 @@ _SIGNS = {"bad": "!", "warning": "!", "good": "-", "advice": "-"}
 
 
 def summary_json(run: Run) -> dict[str, Any]:
+    ratios = _figures(run.update_ratio)
     return summary.figures_of(run) | {
         "nonfinite": int(run.nonfinite.sum()),
         "spikes": int(run.spikes.sum()),
@@ -37,12 +38,21 @@ def summary_json(run: Run) -> dict[str, Any]:
             for x in summary.worst_steps(run)
         ],
         "findings": [str(finding) for finding in findings(run)],
+        "limit": run.limit if run.limit != math.inf else None,
+        "median_update_ratio": ratios["median_norm"],
+        "max_update_ratio": ratios["max_norm"],
+        "update_clipped": run.update_clipped and round(np.nansum(run.update_clipped.values)),
+        "explanations": [x | {"step": step} for step, x in run.explanations.items()],
     }
 
 
-def summary_text(run: Run, command: Sequence[str], *, blocks: bool) -> str:
+def _figures(series: Series | None) -> dict[str, Any]:
+    return summary.figures(0, np.zeros(0) if series is None else series.values, None, None)
+
+
+def summary_text(run: Run, command: Sequence[str], limit: float | None, *, blocks: bool) -> str:
     """`command` names the log as the user did. `blocks` is whether ▁▂▃ can be shown."""
-    return _text(_summary_lines(run, command, blocks))
+    return _text(_summary_lines(run, command, limit, blocks))
 
 
 def replay_json(run: Run, rules: str, replayed: Replayed) -> dict[str, Any]:
@@ -73,17 +83,25 @@ def replay_text(run: Run, rules: str, replayed: Replayed) -> str:
     return _text(iter([*lines, *_wrapped(CAVEAT, "")]))
 
 
-def _summary_lines(run: Run, command: Sequence[str], blocks: bool) -> Iterator[str]:
+def _summary_lines(
+    run: Run, command: Sequence[str], given: float | None, blocks: bool
+) -> Iterator[str]:
     yield from (_title(run), "", *_table(list(_facts(run, blocks)), "<<"), "", "Findings")
     for finding in findings(run):
         yield from _wrapped(str(finding), f"  {_SIGNS[finding.level]} ")
     yield from ("", "Worst steps", *_table(_worst_rows(run), ">>>><<"))
+    if run.explanations:
+        yield from ("", "Why")
+    for step, found in run.explanations.items():
+        saved = f" The step is saved in {found['file']}." if found.get("file") else ""
+        opening = "" if found["text"].startswith("Step ") else f"Step {step:,}: "
+        yield from _wrapped(opening + found["text"] + saved, "  - ")
     if run.notes:
         yield from ("", "Notes")
         for note in run.notes:
             yield from _wrapped(note, "  - ")
-    log = shlex.join(command)
-    yield from ("", "Next", f"  gradclip report {log} -o report.html")
+    log, option = shlex.join(command), f" --limit {given:g}" if given else ""
+    yield from ("", "Next", f"  gradclip report {log}{option} -o report.html")
     if (limit := suggested_limit(run)) is not None:
         yield f'  gradclip replay {log} --rules "GlobalNorm({limit:g})"'
 
@@ -97,13 +115,19 @@ def _facts(run: Run, blocks: bool) -> Iterator[list[str]]:
     if run.rules:
         yield ["Rules", summary.rules_text(run)]
     yield ["Steps", f"{steps:,} ({summary.span(run)})"]
-    yield ["Clipped", summary.share(found["clipped"], steps)]
-    yield ["Skipped", summary.share(found["skipped"], steps)]
-    yield ["NaN or inf", summary.share(int(run.nonfinite.sum()), steps)]
+    yield ["Clipped", summary.share(found["clipped"], run.covered)]
+    yield ["Skipped", summary.share(found["skipped"], run.covered)]
+    scope = " of the logged steps" * (run.interval > 1)
+    yield ["NaN or inf", summary.share(int(run.nonfinite.sum()), steps) + scope]
     if run.finite.any():
         high = map(number, summary.percentiles(run.norms[run.finite], [90, 99]))
         middle = "median {}, 90% below {}, 99% below {}".format(number(found["median_norm"]), *high)
         yield ["Norm", f"{middle}, largest {number(found['max_norm'])}"]
+    for label, series in (("Loss", run.loss), ("Rate", run.lr), ("Update ratio", run.update_ratio)):
+        if series is not None:
+            first, last, high = *series.values[[0, -1]], _figures(series)
+            sizes = map(number, (first, last, high["median_norm"], high["max_norm"]))
+            yield [label, "first {}, last {}, median {}, largest {}".format(*sizes)]
     if blocks and steps > 1:
         yield ["Peaks", _sparkline(run)]
 

@@ -1,0 +1,68 @@
+"""What the loss and the learning rate did around a spike."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gradclip._monitor.run import Run, Series
+from gradclip._monitor.wording import number
+
+_SPAN = 25  # logged losses before a spike that give its noise, and after it in which it may rise
+_JUDGED = 500  # of the largest spikes
+
+
+class Rise(NamedTuple):
+    step: int
+    level: float
+    peak: float
+    back: int | None
+    """The step by which the loss was at its level again."""
+
+
+def margin(losses: np.ndarray, level: float, share: float) -> float:
+    """A rise counts above 5 times the noise from step to step, and this share of the level."""
+    return max(5 * float(np.median(abs(np.diff(losses)))), share * abs(level))
+
+
+def after_spikes(run: Run, rows: np.ndarray) -> tuple[str, bool]:
+    """Sentences on the loss at these spikes, and whether it stayed high."""
+    if run.loss is None:
+        return "", False
+    steps = np.sort(run.steps[rows[np.argsort(-run.norms[rows])[:_JUDGED]]])
+    steps = steps[(np.searchsorted(run.loss.steps, steps) > 2) & (steps <= run.loss.steps[-1])]
+    rises = [rise for step in steps.tolist() if (rise := _rise(run.loss, step))]
+    if not rises:
+        return " The loss did not follow." * bool(len(steps)), False
+    worst = next((x for x in rises if x.back is None), max(rises, key=lambda x: x.peak - x.level))
+    which = f" {len(rises):,} of them: at step {worst.step:,} it rose" if len(rows) > 1 else ","
+    end = "did not come back" if worst.back is None else f"came back by step {worst.back:,}"
+    sizes = f"from {number(worst.level)} to {number(worst.peak)}"
+    return f" The loss followed{which} {sizes}, and {end}.", worst.back is None
+
+
+def _rise(loss: Series, step: int) -> Rise | None:
+    start = int(np.searchsorted(loss.steps, step))
+    before, after = loss.values[max(start - _SPAN, 0) : start], loss.values[start:]
+    if len(before := before[np.isfinite(before)]) < 2:
+        return None
+    level, top = float(np.median(before[-10:])), int(after[:_SPAN].argmax())  # NaN comes first
+    if after[top] <= level + (room := margin(before, level, 0.05)):
+        return None
+    back = np.flatnonzero(after[top:] <= level + room / 2)[:1] + start + top
+    return Rise(step, level, float(after[top]), int(loss.steps[back[0]]) if len(back) else None)
+
+
+def fell_after(run: Run, step: int) -> str:
+    """From where to where, if the loss ends a tenth below its level before this step."""
+    if run.loss is None or not len(before := run.loss.values[run.loss.steps < step][-10:]):
+        return ""
+    level, end = float(np.median(before)), float(np.median(run.loss.values[-10:]))
+    return f"from {number(level)} to {number(end)}" * (end < level - abs(level) / 10)
+
+
+def rate_at(run: Run, step: int) -> str:
+    if run.lr is None or not (end := int(np.searchsorted(run.lr.steps, step, "right"))):
+        return ""
+    rate, earlier = run.lr.values[end - 1], run.lr.values[max(end - _SPAN, 0)]
+    risen = f", up from {number(earlier)}" * bool(rate > 1.5 * earlier)
+    return f" The learning rate at step {step:,} was {number(rate)}{risen}."

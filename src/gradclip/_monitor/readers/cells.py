@@ -1,0 +1,71 @@
+"""Every format as columns of cells, and cells as numbers, never by a silent guess."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+Parsed = tuple[Sequence[int], list[float], list[tuple[int, Any, str]]]
+Cells = Iterator[tuple[str, Sequence[int], Sequence[Any]]]
+"""The name of a column, some of its lines in order, and its cells on them."""
+
+_BLANKS = frozenset(("", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "–", "—", "--"))
+_WRAPPED = re.compile(r"[\w.]+\(([^,()]+)(?:, .*)?\)")  # as in tensor(0.5, device='cpu')
+_DOUBTFUL = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,\s'’])(\d{2,3}\1)*\d{3}((?!\1)[.,]\d+)?")
+_PROOF = re.compile(r"[-+]?(?:\d[\d.,\s']*)?([.,])\d+(e[-+]?\d+)?", re.I)
+
+
+class Sheet:
+    kind: str
+    names: list[str]
+    aside: Sequence[str] | None = None
+    """On a console, the names that occur only on lines without a norm."""
+    totals: Mapping[str, int] = {}
+    """On a console, the 438 of a step like 10/438."""
+
+    def cells(self, wanted: Sequence[str]) -> Cells:
+        raise NotImplementedError
+
+    def settle_mark(self, norm: str, chosen: str | None) -> str | None:
+        """The decimal mark, or `None` if it is in doubt."""
+        return chosen or "."
+
+
+def marks_in(cells: Iterable[str]) -> set[str]:
+    """The decimal marks that these cells prove. 1,234 and 1,234,567 prove none."""
+    found = (_PROOF.fullmatch(x) for x in map(str.strip, cells) if not _DOUBTFUL.fullmatch(x))
+    return {x[1] for x in found if x and x[0].count(x[1]) == 1}
+
+
+def numbers(lines: Sequence[int], cells: Sequence[Any], role: str, mark: str | None) -> Parsed:
+    """The lines that hold a number, those numbers, and what is wrong with each other cell."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if mark == "." and bool not in set(map(type, cells)):
+            return lines, list(map(float, cells)), []
+    found, faults = {}, []
+    for line, cell in zip(lines, cells, strict=True):
+        try:
+            if cell is not None and (text := str(cell).strip().lower()) not in _BLANKS:
+                found[line] = _number(text, role, mark)
+        except ValueError as error:
+            faults.append((line, cell, str(error)))
+    return list(found), list(found.values()), faults
+
+
+def _number(text: str, role: str, mark: str | None) -> float:
+    text = text.lstrip("'=").strip('"').replace("−", "-").replace("∞", "inf")
+    text = wrapped[1] if (wrapped := _WRAPPED.fullmatch(text)) else text
+    text = text.partition("/")[0].strip() if role == "step" else text  # as in 10/438
+    if role == "other" and text in ("true", "false"):
+        return float(text == "true")
+    if (doubtful := _DOUBTFUL.fullmatch(text)) and mark is None:
+        raise ValueError(
+            f"ambiguous: {doubtful[1]!r} may be the decimal mark, or may group thousands. Say "
+            "which mark is the decimal one, with --decimal ',' or --decimal '.'"
+        )
+    if (grouped := _GROUPED.fullmatch(text)) and not (doubtful and doubtful[1] == mark):
+        text = text.replace(grouped[1], "")
+    with contextlib.suppress(ValueError):
+        return float(text.replace(",", "."))
+    raise ValueError("not a number. Mend or delete it.")

@@ -1,0 +1,116 @@
+"""What a trainer printed: names and values, among progress bars, colours and settings.
+
+A general pattern finds the names on the first lines that hold a norm. Then each wanted name gets a
+pattern of its own, which is many times faster, since it starts with plain text.
+"""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import compress
+
+from gradclip._monitor.readers import columns
+from gradclip._monitor.readers.cells import Cells, Sheet
+from gradclip._monitor.readers.source import Source
+
+_NAME = (
+    r"(?<!\w)(?<!\w[./-])((?:(?:[A-Za-z][a-z]{2,20}|[A-Z]|GRAD|MAX|lm|[lL]2|of) ){0,3}"
+    r"[^\W\d][\w./@-]{0,200}(?<![./-])(?: ?\([A-Za-z][\w -]{0,20}\))?)"
+)
+_SIGN = r"""["']?[ \t]{0,80}(?:[:=|]|\.{2,80}|->| is )[ \t]{0,80}"""
+_VALUE = (
+    r"""["'\[#]?[ \t]{0,12}(?:[A-Za-z][\w.]{0,20}\(\[?)?"""
+    r"([-+]?(?:(?:\d+(?:,\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf|infinity)\b))"
+)
+_SPACE = r"(?:[ \t]{1,80}|(?=\[))"
+_PAIR = re.compile(rf"{_NAME}(?<! is)(?:({_SIGN})|{_SPACE}){_VALUE}(?: ?/ *(\d+))?")
+_UNNAMED = {
+    columns.COUNTER: re.compile(r"[\[|] *(\d+) ?/ ?(\d+)(?: \[|\](?! *\[ *\d))"),
+    "[epoch]": re.compile(r"\[ *(\d+)(?:/\d+)?\] *\[ *\d+/()"),
+}
+_OTHERS = ("max", "val", "eval", "valid", "validation", "test")  # "val loss" is not "loss"
+_RANK = re.compile(r"(?:\brank[ :=_]?|\[default|\[\d+,(?=\d+\]<)|^ *(?=\d+: ))(\d+)", re.I)
+_RECORDS, _TRIES, _NEARBY = 200, 100_000, 100
+
+_plain = functools.partial(re.compile(r"\x1b\[[\d;?]*[A-Za-z]").sub, "")
+
+
+def pairs(line: str) -> list[tuple[str, str, str, str]]:
+    """Each name, the sign after it if any, its value, and the total if that is like 10/438."""
+    found = _PAIR.findall(_plain(line))
+    return found + [(key, "", *x.groups()) for key, y in _UNNAMED.items() if (x := y.search(line))]
+
+
+class Console(Sheet):
+    kind = "console output"
+
+    def __init__(self, source: Source, asked: Sequence[str]) -> None:
+        self.source, self.asked = source, asked
+        self._is_norm = functools.partial(columns.is_wanted, asked=asked)
+        self.totals: dict[str, int] = {}
+        self.signs: Counter[str] = Counter()
+        self._seen: dict[str, None] = {}
+        records = list(self._sample())
+        counts = Counter(name for *_, names in records for name in names)
+        most = max((counts[x] for x in counts if self._is_norm(x)), default=0)
+        # A name on few lines is a setting or a warning, unless it is the sum of the other lines.
+        self.names = [
+            x for x, n in counts.items() if 2 * n > most or (n > 1 and columns.is_total(x))
+        ]
+        self.aside = [name for name in self._seen if name not in self.names]
+        ranks = {int(x[1]) for _, line, _ in records if (x := _RANK.search(line))}
+        self.rank = min(ranks) if len(ranks) > 1 else None
+        if self.rank is not None:
+            source.note(f"Several ranks print the norm. The lines of rank {self.rank} were read.")
+        if any(y.count(x) > 1 for *_, y in records[:9] for x in filter(self._is_norm, y)):
+            source.note("The norm's name comes twice on a line. The first was read.")
+        # What precedes the first line that has the usual names is a setting.
+        self.first = next((n for n, _, y in records if 2 * len(y) > len(self.names)), 0)
+
+    def _sample(self) -> Iterator[tuple[int, str, list[str]]]:
+        """The first lines with a norm, each with its number and names."""
+        hints = ["norm", "clip", *(x for name in self.asked for x in columns.words(name).split())]
+        hinted, records, tries = re.compile("|".join(hints)).search, 0, 0
+        for first, lines in self.source.batches(_plain):
+            for line in lines[:_NEARBY] * (first == 1):
+                self._names(line)
+            for index in compress(range(len(lines)), map(hinted, map(str.lower, lines))):
+                if any(map(self._is_norm, names := self._names(lines[index]))):
+                    for line in lines[max(index - _NEARBY, 0) : index + _NEARBY] * (records < 2):
+                        self._names(line)
+                    records += 1
+                    yield first + index, lines[index], names
+                if (tries := tries + 1) == _TRIES or records == _RECORDS:
+                    return
+
+    def _names(self, line: str) -> list[str]:
+        found = pairs(line)
+        for name, sign, _, total in found:
+            self._seen[name] = None
+            self.signs[name] += 1 if sign else -1
+            if total:
+                self.totals.setdefault(name, int(total[:15]))
+        return [name for name, *_ in found]
+
+    def cells(self, wanted: Sequence[str]) -> Cells:
+        patterns = {name: _UNNAMED.get(name) or self._pattern(name) for name in wanted}
+        for first, lines in self.source.batches(_plain):
+            if self.rank is not None:
+                ranks = zip(lines, map(_RANK.search, lines), strict=True)
+                lines = [line if not x or int(x[1]) == self.rank else "" for line, x in ranks]
+            for name, pattern in patterns.items():
+                found = list(map(pattern.search, lines))
+                if first < self.first and self._is_norm(name):
+                    found = [None if n < self.first else x for n, x in enumerate(found, first)]
+                numbers = list(compress(range(first, first + len(lines)), found))
+                yield name, numbers, [x[1] for x in found if x]
+
+    def _pattern(self, name: str) -> re.Pattern[str]:
+        text = re.escape(name)
+        longer = [x for x in self._seen if x.endswith(f" {name}")]
+        longer += [f"{word} {name}" for x in _OTHERS for word in (x, x.title())]
+        guards = "".join(f"(?<!{re.escape(x)})" for x in longer)
+        # Beside "gnorm=1", fairseq prints the mean of an epoch as "gnorm 1".
+        sign = _SIGN if self.signs[name] > 0 else f"(?:{_SIGN}|{_SPACE})"
+        return re.compile(rf"{text}(?<!\w{text})(?<!\w[./-]{text}){guards}{sign}{_VALUE}")

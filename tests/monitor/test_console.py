@@ -1,0 +1,137 @@
+"""Console output in the styles of several trainers. The samples are written here."""
+
+import io
+import math
+
+import pytest
+from tqdm import tqdm
+
+from gradclip._monitor import readers
+
+NORMS = [1.5, 0.25, 1530.5, 2e-05, math.nan, 0.75]
+LOSSES = [3.5, 3.25, 9.0, -0.5, 2.0, 1.75]
+STEPS = [10, 20, 30, 40, 50, 60]
+SETTINGS = (
+    "Namespace(layer_norm_eps=1e-05, max_steps=60, steps=60, grad_norm_type=2.0, lr=0.1)\n"
+    "UserWarning: the gradient norm, and the loss, are logged every 10 steps\n"
+    "name,size\nlayer_norm,768\nembedding,50257\n"
+)
+
+# s is the step, e the epoch from 1, i the step in its epoch, n the norm and x the loss.
+STYLES = {
+    "Hugging Face": "\r {s}%|██   | {s}/60 [00:01<00:02, 9.5it/s]\r    \r"
+    "{{'loss': {x}, 'grad_norm': {n}, 'learning_rate': 0.001, 'epoch': 0.{s}}}\n"
+    "{{'eval_loss': 77.0, 'epoch': 0.{s}}}",
+    "Hugging Face, quoted": "{{'loss': '{x}', 'grad_norm': '{n}', 'learning_rate': '1e-03'}}\n"
+    "\r {s}%|██   | {s}/60 [00:01<00:02, 9.5it/s]",
+    "Megatron": "[default7]: [2025-01-02 10:00:00] iteration {s:8}/    1000 | consumed samples: 64 "
+    "| elapsed time per iteration (ms): 14.5 | learning rate: 1.000E-03 | lm loss: {x:E} | loss "
+    "scale: 4096.0 | grad norm: {n} | params norm: 88.1 | number of skipped iterations:   0 |\n"
+    " validation loss at iteration {s} | lm loss value: 7.7E+01 |",
+    "torchtitan": "[rank0]:[titan] 2025-01-02 10:00:00,438 - root - INFO - \x1b[31mstep: {s:2}  "
+    "\x1b[32mloss: {x:7.4f}  \x1b[38;2;180;60;0mgrad_norm: {n}  \x1b[34mtps: 2,807\x1b[39m",
+    "fairseq": "2025-01-02 10:00:00 | INFO | train_inner | epoch 00{e}:  {i} / 30 loss={x}, "
+    "nll_loss=8.8, num_updates={s}, lr=0.001, gnorm={n}, clip=100, loss_scale=16",
+    "fairseq, JSON": '2025-01-02 | INFO | train_inner | {{"epoch": {e}, "update": 0.{s}, '
+    '"loss": "{x}", "num_updates": "{s}", "gnorm": "{n}"}}',
+    "mmengine": "01/02 10:00:00 - mmengine - INFO - Epoch(train)  [{e}][{i:3}/30]  base_lr: 5e-01 "
+    "lr: 1.0e-03  eta: 0:00:25  grad_norm: {n}  loss: {x}  loss_cls: 0.5\n"
+    "01/02 10:00:01 - mmengine - INFO - Epoch(val) [{e}][5/5]  loss: 77",
+    "mmengine, by iteration": "INFO - Iter(train) [{s:5}/80000]  grad_norm: {n}  loss: {x}",
+    "Swin": "INFO Train: [{e}/300][{i}/30]\teta 0:25:26 lr 0.001\tloss {x} (1.9)\t"
+    "grad_norm {n} (2.5)\tloss_scale 32768.0",
+    "verl": "\x1b[36m(TaskRunner pid=41)\x1b[0m step:{s} - global_seqlen/min:255 - actor/kl_loss:"
+    "0.1 - actor/pg_loss:{x} - actor/grad_norm:np.float64({n}) - actor/lr:0.001 - time/step:9",
+    "nanoGPT": "step {s:5d} | loss: {x} | lr 1.0e-03 | norm: {n} | dt: 9.5ms\nvalidation loss: 77",
+    "llm.c": "step {s:4}/1000 | loss {x} (+1.2z)| norm {n} (-0.3z)| lr 1.00e-03 | 9.5 ms",
+    "a print": "Epoch [{e}/2], Step [{i}/30], Loss: {x}, Val Loss: 77, Gradient Norm: {n}",
+    "a print of tensors": "it {s} loss tensor({x}, device='cuda:0') total_norm tensor({n})",
+    "a sentence": "Finished step {s}: the loss is {x} and the gradient norm is {n}.",
+    "several lines": "Step {s}\n  loss = {x}\n  grad_norm = {n}",
+    "the step last": "grad norm: {n}\nstep {s}, loss {x}",
+    "a box": "-----\n| step      | {s} |\n| grad_norm | {n} |\n| loss      | {x} |\n-----",
+    "every rank": "[rank1]: step={s} loss=8 grad_norm=7\n[rank0]: step={s} loss={x} grad_norm={n}",
+    "before and after": "step {s} loss {x} grad norm (pre-clip): {n}, clipped grad norm: 1.0",
+    "each layer too": "step {s} loss {x} total grad norm {n}" + "\n fc.weight grad norm 7" * 5,
+}
+
+
+def printed(style):
+    rows = zip(STEPS, NORMS, LOSSES, strict=True)
+    lines = (style.format(s=s, n=n, x=x, e=1 + (s > 30), i=(s - 1) % 30 + 1) for s, n, x in rows)
+    return "\n".join(lines) + "\n"
+
+
+@pytest.mark.parametrize(
+    "above", ["", SETTINGS, '{\n  "seed": 1\n}\n' + "loading\n" * 40_000], ids=len
+)
+@pytest.mark.parametrize("style", STYLES)
+def test_steps_norms_and_losses(save, style, above):
+    (run,) = readers.read([str(save(above + printed(STYLES[style]), "train.log"))])
+    assert run.steps.tolist() == run.loss.steps.tolist() == STEPS
+    assert run.norms.tolist() == pytest.approx(NORMS, nan_ok=True)
+    assert run.loss.values.tolist() == LOSSES
+    if "0.001" in STYLES[style] or "-03" in STYLES[style]:
+        assert run.lr.values.tolist() == [0.001] * 6
+    assert run.limit is None
+
+
+@pytest.mark.parametrize(
+    ("setting", "limit"),
+    [
+        ("  clip_grad ....................... 2.0\n  gradient_clipping ..... 0.0", 2),
+        ("Namespace(clip_norm=0.5, cpu=False)", 0.5),
+        ("max_grad_norm=1.0,", 1),
+        ("optim_wrapper = dict(clip_grad=dict(max_norm=35, norm_type=2))", 35),
+        ("python train.py --clip-grad 3 --lr 0.1", 3),
+        ("{'actor': {'grad_clip': 4.0, 'clip_ratio': 0.2}}", 4),
+        ("max_grad_norm=1.0\nclip_grad: 5", None),
+    ],
+)
+def test_a_limit_that_the_log_states_is_judged(cli, save, setting, limit):
+    found = cli.json("summary", save(f"{setting}\n{printed(STYLES['nanoGPT'])}"))
+    assert (found["steps"], found["limit"]) == (6, limit)
+    assert found["clipped"] == (limit and sum(x > limit for x in NORMS))
+
+
+def test_no_limit_and_a_statistic_that_looks_like_one(cli, save):
+    text = printed(STYLES["nanoGPT"])
+    assert "Clipping is off" in cli.text("summary", save("clip_norm=0.0\n" + text))
+    assert cli.json("summary", save(text + "max grad norm: 1530.5\n"))["limit"] is None
+
+
+def test_settings_and_the_means_of_epochs_are_no_steps(cli, save):
+    mean = "INFO | train | epoch 002 | loss 3.1 | num_updates 61 | gnorm 99\n"
+    assert cli.json("summary", save("gnorm=7\n" + printed(STYLES["fairseq"]) + mean))["steps"] == 6
+    text = printed(STYLES["Hugging Face"].split("\r")[-1])
+    assert cli.figures("summary", save("grad_norm: 7\n" + text)) == [6, None, None, 0.75, 1530.5]
+
+
+@pytest.mark.parametrize("interval", [0, 1000])
+def test_a_real_progress_bar(save, interval):
+    norms, shown, written = [1.5, 0.25, 30.0, 0.5, 0.75], io.StringIO(), io.StringIO()
+    for norm in (bar := tqdm(norms, file=shown, mininterval=interval)):
+        bar.set_postfix(grad_norm=norm)
+    with tqdm(total=50, file=written, mininterval=interval) as bar:
+        for norm in norms:
+            bar.update(10)
+            bar.write(str({"grad_norm": norm}), file=written)
+    runs = readers.read([str(save(shown.getvalue(), "a")), str(save(written.getvalue(), "b"))])
+    assert [run.norms.tolist() for run in runs] == [norms, norms]
+    assert [run.steps.tolist() for run in runs] == [[0, 1, 2, 3, 4], STEPS[:5]]
+
+
+def test_two_norms_need_a_choice_and_any_name_can_be_chosen(cli, save):
+    path = save(printed("step:{s} - actor/grad_norm:{n} - critic/grad_norm:3 - gn:{s}"))
+    assert "'actor/grad_norm', 'critic/grad_norm'" in cli.error("summary", path)
+    assert cli.json("summary", path, "--column", "critic/grad_norm")["max_norm"] == 3
+    assert cli.json("summary", path, "--column", "gn")["max_norm"] == 60
+    assert "'critic/grad_norm', 'gn'. Name one" in cli.error(
+        "summary", path, "--column", "critic/g"
+    )
+
+
+def test_a_resume_wins_and_a_folder_is_searched(cli, save):
+    text = printed(STYLES["nanoGPT"]) + "step 50 | loss: 2 | norm: 4\nstep 60 | loss: 2 | norm: 5\n"
+    found = cli.json("summary", save(text, "job/slurm-7.out").parent)
+    assert (found["steps"], found["nonfinite"], found["median_norm"]) == (6, 0, 2.75)
