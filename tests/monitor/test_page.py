@@ -127,7 +127,7 @@ def test_a_million_steps_keep_every_spike_in_a_small_page(show, driver, monkeypa
     run = Run(
         "long", "", np.arange(size), norms, broken, np.minimum(norms, 1.2), norms > 1.2, broken
     )
-    monkeypatch.setattr("gradclip._monitor.reading.read", lambda *_: [run])
+    monkeypatch.setattr("gradclip._monitor.readers.read", lambda *_: [run])
     show("long")
     assert (tmp_path / "page.html").stat().st_size < 10_000_000
     drawn = traces(driver, "norm")
