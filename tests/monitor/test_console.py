@@ -135,3 +135,10 @@ def test_a_resume_wins_and_a_folder_is_searched(cli, save):
     text = printed(STYLES["nanoGPT"]) + "step 50 | loss: 2 | norm: 4\nstep 60 | loss: 2 | norm: 5\n"
     found = cli.json("summary", save(text, "job/slurm-7.out").parent)
     assert (found["steps"], found["nonfinite"], found["median_norm"]) == (6, 0, 2.75)
+
+
+def test_a_trainers_own_count_of_skips_is_told(cli, save):
+    skipped = "iteration 70/ 1000 | loss scale: 2.0 | number of skipped iterations:   3 |\n"
+    assert "skipped 3 of its steps" in cli.text(
+        "summary", save(printed(STYLES["Megatron"]) + skipped)
+    )

@@ -157,7 +157,7 @@ def _read(options: argparse.Namespace) -> list[Run]:
         raise InputError("--limit has no effect on a log that says what it clipped. Omit it.")
     for run in judged:
         run.limit = limit or run.limit
-        run.clipped = run.limit and run.finite & (run.norms > run.limit)
+        run.clipped = None if run.limit is None else run.finite & (run.norms > run.limit)
     return runs
 
 

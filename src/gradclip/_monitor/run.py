@@ -120,8 +120,7 @@ class Run:
 def latest(steps: np.ndarray) -> np.ndarray:
     """The rows that count, in the order of their steps: of a repeated step, the last."""
     order = np.argsort(steps, kind="stable")
-    ordered = steps[order]
-    return order[np.append(ordered[1:] != ordered[:-1], True)]
+    return order[np.diff(steps[order], append=-1) != 0]
 
 
 def repeats_note(steps: np.ndarray, kept: np.ndarray) -> list[str]:

@@ -125,8 +125,8 @@ def _facts(run: Run, blocks: bool) -> Iterator[list[str]]:
         yield ["Norm", f"{middle}, largest {number(found['max_norm'])}"]
     for label, series in (("Loss", run.loss), ("Rate", run.lr), ("Update ratio", run.update_ratio)):
         if series is not None:
-            first, last, high = *series.values[[0, -1]], _figures(series)
-            sizes = map(number, (first, last, high["median_norm"], high["max_norm"]))
+            first, last, found = *series.values[[0, -1]], _figures(series)
+            sizes = map(number, (first, last, found["median_norm"], found["max_norm"]))
             yield [label, "first {}, last {}, median {}, largest {}".format(*sizes)]
     if blocks and steps > 1:
         yield ["Peaks", _sparkline(run)]

@@ -7,14 +7,15 @@ import os
 import re
 from collections.abc import Sequence
 
-from gradclip._monitor.readers import columns, console, foreign, own_log, records, tables
+from gradclip._monitor.readers import console, foreign, own_log, records, tables
 from gradclip._monitor.readers.cells import Sheet
-from gradclip._monitor.readers.columns import Choices, is_wanted
+from gradclip._monitor.readers.columns import MissingColumn, is_wanted
 from gradclip._monitor.readers.events import Events
 from gradclip._monitor.readers.source import Source, is_remark
 from gradclip._monitor.run import InputError, Run
 from gradclip._monitor.wording import listed
 
+_DOCUMENT = re.compile(r'\{\s*["}]|\[\s*([{\]]|\[\s*(\[|[\d.e+]+\s*,))')
 _EVENTS = "**/*tfevents*"
 _IN_A_FOLDER = (
     *("trainer_state.json", "checkpoint-*/trainer_state.json", "metrics.csv"),
@@ -23,29 +24,24 @@ _IN_A_FOLDER = (
 )
 
 
-def read(
-    paths: Sequence[str],
-    names: Sequence[str] = (),
-    step: str | None = None,
-    mark: str | None = None,
-) -> list[Run]:
-    """A run for each path; for another tool's log, one for each column of `names` that it has."""
+def read(paths: Sequence[str], names: Sequence[str] = (), *options: str | None) -> list[Run]:
+    """A run for each path, and for each column of `names`. `options` go to `foreign.read`."""
     runs: list[Run] = []
-    missing: dict[str | None, list[InputError]] = {name: [] for name in [*names] or [None]}
+    missing: dict[str, list[InputError]] = {name: [] for name in names or [""]}
     for path in paths:
         before, (source, sheet) = len(runs), _open(path, names)
         runs += [own_log.read(source)] if sheet is None else []
         for name, errors in missing.items():
             try:
-                runs += [foreign.read(source, sheet, Choices(name, step, mark))] if sheet else []
-            except columns.MissingColumn as error:
+                runs += [foreign.read(source, sheet, name, *options)] if sheet else []
+            except MissingColumn as error:
                 errors.append(error)
         if len(runs) == before:
             raise errors[-1]
     others = len({run.path for run in runs if run.column is not None})
     if nowhere := [errors for errors in missing.values() if len(errors) >= others > 0]:
         raise nowhere[0][-1]
-    if not others and (names or step or mark):
+    if not others and (names or any(options)):
         raise InputError("--column, --step-column and --decimal have no effect on a gradclip log.")
     return runs
 
@@ -95,10 +91,9 @@ def _sheet(source: Source, asked: Sequence[str]) -> Sheet | None:
         raise source.error("the file is empty, and so holds no gradient norms.")
     if any(line[0] == "{" and f'"{own_log.KEY}"' in line for line in filled[:10]):
         return None
-    objects = sum(bool(re.match(r'\{\s*"', line)) for line in filled)
-    if re.match(r'\s*(\{\s*["}]|\[\s*[\[{\]])', start) and _is_one_document(start.strip()):
+    if _DOCUMENT.match(body := records.REMARK.sub("", start).strip()) and _ends_there(body):
         return records.document(source)
-    if 2 * objects > len(filled):
+    if 2 * sum(bool(re.match(r'\{\s*"', line)) for line in filled) > len(filled):
         return records.Records("JSON Lines", source.records)
     header = tables.find_header(head, asked)
     printed = sum(any(is_wanted(x[0], asked) for x in console.pairs(y)) for y in head)
@@ -111,11 +106,11 @@ def _sheet(source: Source, asked: Sequence[str]) -> Sheet | None:
     if header and 2 * header.fitting > len(filled) - 2:
         return tables.Table(source, head, header)
     seen = f" It prints {listed(sheet.aside)}. Name one with --column." if sheet.aside else ""
-    raise source.error(f"no line prints a gradient norm, and no header names one.{seen}")
+    raise source.error(f"no line prints a gradient norm, and no table holds one.{seen}")
 
 
-def _is_one_document(start: str) -> bool:
-    """Not so if text follows it, as after the first of JSON Lines or a printed configuration."""
+def _ends_there(start: str) -> bool:
+    """Whether nothing follows the first JSON, as in JSON Lines or after printed settings."""
     with contextlib.suppress(ValueError):
         return not start[json.JSONDecoder().raw_decode(start)[1] :].strip("\0\x1a")
     return not re.match(r"\{.*\}\s*\n", start)

@@ -5,6 +5,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from gradclip._monitor.run import MAX_STEP
+
+Pair = tuple[np.ndarray, np.ndarray]  # a column: its lines, and its numbers
 Parsed = tuple[Sequence[int], list[float], list[tuple[int, Any, str]]]
 Cells = Iterator[tuple[str, Sequence[int], Sequence[Any]]]
 """The name of a column, some of its lines in order, and its cells on them."""
@@ -69,3 +74,14 @@ def _number(text: str, role: str, mark: str | None) -> float:
     with contextlib.suppress(ValueError):
         return float(text.replace(",", "."))
     raise ValueError("not a number. Mend or delete it.")
+
+
+def at(column: Pair, lines: np.ndarray, side: str = "on") -> np.ndarray:
+    """Its number "on" each of these lines, or the nearest "before" or "after". NaN for none."""
+    own, values = np.append(column[0], -1), np.append(column[1], np.nan)
+    rows = np.searchsorted(column[0], lines + (side == "before")) - (side == "before")
+    return np.where(own[rows] == lines, values[rows], np.nan) if side == "on" else values[rows]
+
+
+def is_whole(values: np.ndarray) -> np.ndarray:
+    return (values >= 0) & (values <= MAX_STEP) & (values == np.rint(values))

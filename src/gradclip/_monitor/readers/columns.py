@@ -23,24 +23,20 @@ _NOT_BEFORE = re.compile(
     r"\b(after|post ?\w*|clip\w*|max|min|limit|threshold|std|ema|ratio|type|interval|vs)\b"
 )
 _EVALUATION = re.compile(r"\b(e?val|valid|validation|evaluation|test|dev|best)\b")
-_LIGHTNING = re.compile(r"(grad[_ ](\d+(?:\.\d+)?|inf)[_ ]norm)([/_ ].+?)??(_step|_epoch)?", re.I)
+_LIGHTNING = re.compile(
+    r"(grad[_ ](\d+(?:\.\d+)?|inf)[_ ]norm)([/_ ].+?)??([_ ]step|[_ ]epoch)?", re.I
+)
 _ORDER = re.compile(r"\b(?:l ?)?(1|inf)(?: 0)? norm|norm l ?(1|inf)\b")
 _LIMIT = re.compile(
     r"\b(max (grad(ient)? )?norm|clip (grad(ient)?s?( norm)?|norm)|"
     r"grad(ient)? (norm )?clip(ping)?( (val|norm|threshold))?)$"
 )
 _STEPS = (
-    *("global step", "global step max steps", "step", "steps", "current steps", "num updates"),
-    *("iteration", "iter", "iter num", "update"),
+    *("gradclip step", "global step", "global step max steps", "step", "steps", "current steps"),
+    *("num updates", "iteration", "iter", "iter num", "update"),
 )
 _LOOSE_STEP = re.compile(rf"\b(step|iter|iteration|itr?|updates|batch( idx)?|{COUNTER})$")
 _FILLER = re.compile(r"\b(train\w*|step|batch|total|lm|global|avg|metrics|actor|pg|optim\w*)\b")
-
-
-class Choices(NamedTuple):
-    column: str | None
-    step_column: str | None
-    decimal: str | None
 
 
 class Columns(NamedTuple):
@@ -50,6 +46,7 @@ class Columns(NamedTuple):
     series: list[str | None]  # the loss, the rate, the update's ratio, and whether it was limited
     beside: dict[str, str]  # those that are spelt like the norm but for the end, by that end
     limits: list[str]
+    skips: list[str]  # Megatron's count, on lines that may have no norm
     tensors: dict[str, str]  # from column to the name of a tensor
     order: float
 
@@ -97,14 +94,14 @@ def is_limit(name: str) -> bool:
     return bool(_LIMIT.search(words(name)))
 
 
-def choose(names: Sequence[str], aside: Sequence[str] | None, choices: Choices) -> Columns:
+def choose(names: Sequence[str], aside: Sequence[str] | None, column: str, step: str) -> Columns:
     """`aside` are a console's names on lines without a norm. They count where `names` lack one."""
-    column, step, every = choices.column, choices.step_column, [*names, *(aside or ())]
-    norm = _norm(names) if column is None else _asked(names, column, "--column")
+    every = [*names, *(aside or ())]
+    norm = _asked(names, column, "--column") if column else _norm(names)
     runs = ("", norm.rpartition(" - ")[0])  # Weights & Biases exports several side by side
     main, rest = ([x for x in y if x.rpartition(" - ")[0] in runs] for y in (names, aside or ()))
     steps = sorted(filter(is_step, main), key=lambda x: _STEPS.index(_step_text(x)))
-    if step is not None:
+    if step:
         steps = [_asked(every, step, "--step-column")] if step != ROW or named(every, ROW) else []
     elif aside is not None:
         steps = steps[:1] or [x for x in every if is_step(x) or _LOOSE_STEP.search(words(x))]
@@ -127,6 +124,7 @@ def choose(names: Sequence[str], aside: Sequence[str] | None, choices: Choices) 
         [_plainest(main, x) or _plainest(rest, x) for x in series],
         {end: name for end, name in beside.items() if name},
         [x for x in every if is_limit(x) and x != norm and x != beside["max"]],
+        named(every, "number of skipped iterations"),
         {x[0]: x[3][1:] for x in parts},
         float(total[2] if total else order[1] or order[2] if order else 2),
     )

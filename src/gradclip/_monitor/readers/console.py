@@ -4,14 +4,14 @@ A general pattern finds the names on the first lines that hold a norm. Then each
 pattern of its own, which is many times faster, since it starts with plain text.
 """
 
-import functools
+import bisect
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import compress
+from itertools import compress, count
 
-from gradclip._monitor.readers import columns
 from gradclip._monitor.readers.cells import Cells, Sheet
+from gradclip._monitor.readers.columns import COUNTER, is_step, is_total, is_wanted, words
 from gradclip._monitor.readers.source import Source
 
 _NAME = (
@@ -26,14 +26,16 @@ _VALUE = (
 _SPACE = r"(?:[ \t]{1,80}|(?=\[))"
 _PAIR = re.compile(rf"{_NAME}(?<! is)(?:({_SIGN})|{_SPACE}){_VALUE}(?: ?/ *(\d+))?")
 _UNNAMED = {
-    columns.COUNTER: re.compile(r"[\[|] *(\d+) ?/ ?(\d+)(?: \[|\](?! *\[ *\d))"),
+    COUNTER: re.compile(r"[\[|] *(\d+) ?/ ?(\d+)(?: \[|\](?! *\[ *\d))"),
     "[epoch]": re.compile(r"\[ *(\d+)(?:/\d+)?\] *\[ *\d+/()"),
 }
 _OTHERS = ("max", "val", "eval", "valid", "validation", "test")  # "val loss" is not "loss"
 _RANK = re.compile(r"(?:\brank[ :=_]?|\[default|\[\d+,(?=\d+\]<)|^ *(?=\d+: ))(\d+)", re.I)
-_RECORDS, _TRIES, _NEARBY = 200, 100_000, 100
+_RECORDS, _TRIES, _NEARBY = 2000, 100_000, 100
 
-_plain = functools.partial(re.compile(r"\x1b\[[\d;?]*[A-Za-z]").sub, "")
+
+def _plain(text: str) -> str:
+    return re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", text).replace("\xa0", " ")
 
 
 def pairs(line: str) -> list[tuple[str, str, str, str]]:
@@ -46,19 +48,16 @@ class Console(Sheet):
     kind = "console output"
 
     def __init__(self, source: Source, asked: Sequence[str]) -> None:
-        self.source, self.asked = source, asked
-        self._is_norm = functools.partial(columns.is_wanted, asked=asked)
+        self.source = source
+        self._is_norm = lambda name: is_wanted(name, asked)
         self.totals: dict[str, int] = {}
-        self.signs: Counter[str] = Counter()
-        self._seen: dict[str, None] = {}
-        records = list(self._sample())
+        self.signs: Counter[str] = Counter()  # every name: how much oftener it has a sign than none
+        records = list(self._sample(asked))
         counts = Counter(name for *_, names in records for name in names)
         most = max((counts[x] for x in counts if self._is_norm(x)), default=0)
         # A name on few lines is a setting or a warning, unless it is the sum of the other lines.
-        self.names = [
-            x for x, n in counts.items() if 2 * n > most or (n > 1 and columns.is_total(x))
-        ]
-        self.aside = [name for name in self._seen if name not in self.names]
+        self.names = [x for x, n in counts.items() if 2 * n > most or (n > 1 and is_total(x))]
+        self.aside = [name for name in self.signs if name not in self.names]
         ranks = {int(x[1]) for _, line, _ in records if (x := _RANK.search(line))}
         self.rank = min(ranks) if len(ranks) > 1 else None
         if self.rank is not None:
@@ -66,16 +65,17 @@ class Console(Sheet):
         if any(y.count(x) > 1 for *_, y in records[:9] for x in filter(self._is_norm, y)):
             source.note("The norm's name comes twice on a line. The first was read.")
         # What precedes the first line that has the usual names is a setting.
-        self.first = next((n for n, _, y in records if 2 * len(y) > len(self.names)), 0)
+        usual = (n for n, _, y in records if 2 * len(y) > len(self.names) or any(map(is_step, y)))
+        self.first = next(usual, 0)
 
-    def _sample(self) -> Iterator[tuple[int, str, list[str]]]:
+    def _sample(self, asked: Sequence[str]) -> Iterator[tuple[int, str, list[str]]]:
         """The first lines with a norm, each with its number and names."""
-        hints = ["norm", "clip", *(x for name in self.asked for x in columns.words(name).split())]
+        hints = ["norm", "clip", *(x for name in asked for x in words(name).split())]
         hinted, records, tries = re.compile("|".join(hints)).search, 0, 0
         for first, lines in self.source.batches(_plain):
             for line in lines[:_NEARBY] * (first == 1):
                 self._names(line)
-            for index in compress(range(len(lines)), map(hinted, map(str.lower, lines))):
+            for index in compress(count(), map(hinted, map(str.lower, lines))):
                 if any(map(self._is_norm, names := self._names(lines[index]))):
                     for line in lines[max(index - _NEARBY, 0) : index + _NEARBY] * (records < 2):
                         self._names(line)
@@ -87,7 +87,6 @@ class Console(Sheet):
     def _names(self, line: str) -> list[str]:
         found = pairs(line)
         for name, sign, _, total in found:
-            self._seen[name] = None
             self.signs[name] += 1 if sign else -1
             if total:
                 self.totals.setdefault(name, int(total[:15]))
@@ -96,21 +95,21 @@ class Console(Sheet):
     def cells(self, wanted: Sequence[str]) -> Cells:
         patterns = {name: _UNNAMED.get(name) or self._pattern(name) for name in wanted}
         for first, lines in self.source.batches(_plain):
+            numbers = list(compress(count(first), lines))  # a bar leaves many empty lines
             if self.rank is not None:
-                ranks = zip(lines, map(_RANK.search, lines), strict=True)
-                lines = [line if not x or int(x[1]) == self.rank else "" for line, x in ranks]
+                ranks = ((n, _RANK.search(lines[n - first])) for n in numbers)
+                numbers = [n for n, x in ranks if not x or int(x[1]) == self.rank]
+            lines = [lines[n - first] for n in numbers]
             for name, pattern in patterns.items():
-                found = list(map(pattern.search, lines))
-                if first < self.first and self._is_norm(name):
-                    found = [None if n < self.first else x for n, x in enumerate(found, first)]
-                numbers = list(compress(range(first, first + len(lines)), found))
-                yield name, numbers, [x[1] for x in found if x]
+                start = bisect.bisect_left(numbers, self.first) if self._is_norm(name) else 0
+                found = list(map(pattern.search, lines[start:]))
+                yield name, list(compress(numbers[start:], found)), [x[1] for x in found if x]
 
     def _pattern(self, name: str) -> re.Pattern[str]:
         text = re.escape(name)
-        longer = [x for x in self._seen if x.endswith(f" {name}")]
+        longer = [x for x in self.signs if x.endswith(f" {name}")]
         longer += [f"{word} {name}" for x in _OTHERS for word in (x, x.title())]
-        guards = "".join(f"(?<!{re.escape(x)})" for x in longer)
+        guards = rf"(?:(?<!\w {text})|{''.join(f'(?<!{re.escape(x)})' for x in longer)})"
         # Beside "gnorm=1", fairseq prints the mean of an epoch as "gnorm 1".
         sign = _SIGN if self.signs[name] > 0 else f"(?:{_SIGN}|{_SPACE})"
         return re.compile(rf"{text}(?<!\w{text})(?<!\w[./-]{text}){guards}{sign}{_VALUE}")

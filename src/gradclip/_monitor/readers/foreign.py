@@ -5,26 +5,27 @@ import os
 import re
 from array import array
 from collections.abc import Iterator
+from itertools import product
+from typing import Any
 
 import numpy as np
 
 from gradclip._core.spikes import SPIKE
-from gradclip._monitor.readers import columns, steps
-from gradclip._monitor.readers.cells import Sheet, numbers
-from gradclip._monitor.readers.columns import Choices, Columns
+from gradclip._monitor.readers import columns
+from gradclip._monitor.readers.cells import Pair, Sheet, at, is_whole, numbers
+from gradclip._monitor.readers.columns import COUNTER, ROW, Columns, is_step, words
 from gradclip._monitor.readers.records import TRAINER
 from gradclip._monitor.readers.source import Source
-from gradclip._monitor.readers.steps import Pair, at
 from gradclip._monitor.run import Detail, InputError, Run, Series, Tensors, latest, repeats_note
-from gradclip._monitor.wording import number, quoted
+from gradclip._monitor.wording import count, number, quoted
 
 _OTHER_SCALAR = re.compile(r"\b(loss|accuracy|acc|learning rate|lr|(weight|param)\w* norm)\b")
 
 
-def read(source: Source, sheet: Sheet, choices: Choices) -> Run:
-    chosen = _choose(source, sheet, choices)
-    found = _numbers(source, sheet, chosen, choices.decimal)
-    step, (lines, norms) = steps.find(source, sheet, chosen, found, choices.step_column)
+def read(source: Source, sheet: Sheet, column: str, asked: Any = "", mark: Any = "") -> Run:
+    chosen = _choose(source, sheet, column, asked)
+    found = _numbers(source, sheet, chosen, sheet.settle_mark(chosen.norm, mark))
+    step, (lines, norms) = _steps(source, sheet, chosen, found, asked)
     every = at(step, lines).astype(np.int64)
     kept = latest(every)
     lines, norms = lines[kept], norms[kept]
@@ -36,29 +37,29 @@ def read(source: Source, sheet: Sheet, choices: Choices) -> Run:
     )
     run.tensors = _tensors({x: found[name] for name, x in chosen.tensors.items()}, lines)
     run.limit = _stated_limit(source, [found[name] for name in chosen.limits], lines.min())
-    beside = {key: found[name] for key, name in chosen.beside.items()}
-    _add_clipping(
-        run, {key: at(x, lines) for key, x in beside.items() if np.isin(lines, x[0]).all()}
-    )
+    beside = {key: x for key, x in chosen.beside.items() if np.isin(lines, found[x][0]).all()}
+    _add_clipping(run, {key: at(found[name], lines) for key, name in beside.items()})
+    if skips := sum(found[name][1].sum() for name in chosen.skips):
+        source.note(f"By its own count, the trainer skipped {skips:,.0f} of its steps.")
     run.notes += [*source.notes, *repeats_note(every, kept)]
     return run
 
 
-def _choose(source: Source, sheet: Sheet, choices: Choices) -> Columns:
+def _choose(source: Source, sheet: Sheet, column: str, step_column: str) -> Columns:
     hopeful = any("norm" in x.lower() and not x.startswith("eval_") for x in sheet.names)
-    if choices.column is None and sheet.kind == TRAINER and not hopeful:
+    if not column and sheet.kind == TRAINER and not hopeful:
         raise source.error(
             "it holds no gradient norms. Trainer logs grad_norm from transformers 4.38 on, every "
             "logging_steps steps. Upgrade, or use gradclip.transformers.ClipCallback with log=."
         )
     try:
-        chosen = columns.choose(sheet.names, sheet.aside, choices)
+        chosen = columns.choose(sheet.names, sheet.aside, column, step_column)
     except InputError as error:
         raise type(error)(f"{source.path}: {error}") from None
     # TensorBoard's export calls every scalar "Value". Only the file's name may tell which.
     tag = os.path.basename(source.path).rpartition("-tag-")[2]
-    if not choices.column and columns.words(chosen.norm) == "value" and not columns.is_norm(tag):
-        if other := _OTHER_SCALAR.search(columns.words(tag)):
+    if not column and words(chosen.norm) == "value" and not columns.is_norm(tag):
+        if other := _OTHER_SCALAR.search(words(tag)):
             raise source.error(
                 f"its name says that this TensorBoard export holds the {other[0]}, and no gradient "
                 "norms. If it does hold them, pass --column Value."
@@ -69,11 +70,10 @@ def _choose(source: Source, sheet: Sheet, choices: Choices) -> Columns:
     return chosen
 
 
-def _numbers(source: Source, sheet: Sheet, chosen: Columns, decimal: str | None) -> dict[str, Pair]:
-    mark = sheet.settle_mark(chosen.norm, decimal)
+def _numbers(source: Source, sheet: Sheet, chosen: Columns, mark: str | None) -> dict[str, Pair]:
     roles = dict.fromkeys([chosen.norm, *chosen.tensors], "norm")
     roles |= {name: "step" for name in chosen.steps if name not in roles}
-    others = (*chosen.beside.values(), *chosen.series, *chosen.limits, chosen.epoch)
+    others = (*chosen.beside.values(), *chosen.series, *chosen.limits, *chosen.skips, chosen.epoch)
     roles |= {name: "other" for name in others if name and name not in roles}
     found = {name: (array("q"), array("d")) for name in roles}
     for name, lines, cells in sheet.cells(list(found)):
@@ -98,6 +98,83 @@ def _numbers(source: Source, sheet: Sheet, chosen: Columns, decimal: str | None)
     return pairs
 
 
+def _steps(
+    source: Source, sheet: Sheet, chosen: Columns, found: dict[str, Pair], asked: str | None
+) -> tuple[Pair, Pair]:
+    """The steps, and the norms that have one. `asked` is `--step-column`."""
+    norm, likely = found[chosen.norm], {name: found[name] for name in chosen.steps}
+    for name in likely if chosen.epoch else ():
+        total = sheet.totals.get(name, 0)
+        likely[name] = _across_epochs(source, found[name], found[chosen.epoch], norm, total)
+    step, norm = (_written if sheet.aside is None else _printed)(source, likely, norm)
+    if step is None and asked != ROW:
+        source.note("The rows were numbered from 0, for want of a step. See --step-column.")
+    runs = any(words(x) in ("run", "run id", "run name") for x in sheet.names)
+    if step and not asked and _hides(steps := at(step, norm[0]), norm[1], any_at_all=runs):
+        raise source.error(
+            f"the steps are ambiguous: {len(steps):,} rows share {count(len(set(steps)), 'step')}. "
+            f"The file may hold several runs or tensors. Keep one, or pass --step-column {ROW} to "
+            "number the rows, or --step-column NAME to let the last row of each step win."
+        )
+    return step or (norm[0], np.arange(len(norm[0]), dtype=float)), norm
+
+
+def _across_epochs(source: Source, step: Pair, epoch: Pair, norm: Pair, total: int) -> Pair:
+    """Counts on where the steps start again with each epoch, which has `total` of them if known."""
+    epochs, steps = at(epoch, norm[0], "before"), at(step, norm[0], "before")
+    turns = np.diff(steps)[np.diff(epochs) > 0]
+    if not len(turns) or not (turns < 0).all() or not is_whole(epoch[1]).all():
+        return step
+    total = total or int(np.nanmax(steps) + (np.nanmin(steps) == 0))
+    source.note(f"The steps start again in each epoch. They were counted on, {total:,} an epoch.")
+    passed = np.nan_to_num(at(epoch, step[0], "before") - min(np.nanmin(epochs), 1))
+    return step[0], step[1] + passed * total
+
+
+def _written(source: Source, found: dict[str, Pair], norm: Pair) -> tuple[Pair | None, Pair]:
+    """The best of a table's columns, which should have a step on every row with a norm."""
+    gaps = {name: np.isnan(at(column, norm[0])) for name, column in found.items()}
+    name = min((x for x in gaps if not gaps[x].all()), key=lambda x: gaps[x].any(), default="")
+    if name and name != next(iter(gaps)):
+        source.note(f"{quoted(next(iter(gaps)))} has gaps, so the steps are {quoted(name)}.")
+    if name and not (whole := is_whole(steps := at(found[name], norm[0]))).all():
+        cell = f"{steps[whole.argmin()]:g}".replace("nan", "the empty cell")
+        problem = f"{cell} in {quoted(name)} is not a step. Mend it, or pass --step-column {ROW}."
+        raise source.error(problem, int(norm[0][whole.argmin()]))
+    return found.get(name), norm
+
+
+def _printed(source: Source, found: dict[str, Pair], norm: Pair) -> tuple[Pair | None, Pair]:
+    """The step that is printed with the norms, or else the most even one on the lines around."""
+    for name, column in found.items():
+        steps = at(column, norm[0])
+        if 2 * (rows := is_whole(steps)).sum() <= len(rows):
+            continue
+        if name == COUNTER and (np.diff(steps) == 0).any():  # a bar is drawn many times
+            fresh = np.append(True, np.diff(norm[1]) != 0)
+            rows &= fresh | ~np.isin(steps, np.append(steps[fresh], steps[-1]))
+        elif not rows.all():
+            source.note(f"Passed over {count((~rows).sum(), 'line')} with a norm and no step.")
+        own = norm[0][rows], norm[1][rows]
+        if is_step(name) or (np.diff(steps[rows]).all() and not _hides(steps[rows], own[1])):
+            return column, own
+        norm = own if name == COUNTER else norm
+    near = []
+    for name, side in product(found, ("before", "after")):  # a bar lags before a printed line
+        steps = at(found[name], norm[0], side)
+        if is_whole(steps).all() and np.diff(steps).all() and not _hides(steps, norm[1]):
+            near.append((len(np.unique(np.diff([0] * (name == COUNTER) + [*steps]))), steps))
+    return (norm[0], min(near, key=lambda x: x[0])[1]) if near else None, norm
+
+
+def _hides(steps: np.ndarray, norms: np.ndarray, *, any_at_all: bool = False) -> bool:
+    """Whether later rows of the same step hide more norms than a resume would."""
+    kept = latest(steps)
+    winners = norms[kept][np.searchsorted(steps[kept], steps)]
+    hidden = ((winners != norms) & ~(np.isnan(winners) & np.isnan(norms))).sum()
+    return bool(hidden >= (1 if any_at_all else max(3, 0.75 * len(kept))))
+
+
 def _series(column: Pair, step: Pair, lines: np.ndarray, printed: bool) -> Series | None:
     """On a console, a loss that is printed with the norm is an evaluation's where it is not."""
     own, values = column
@@ -107,8 +184,8 @@ def _series(column: Pair, step: Pair, lines: np.ndarray, printed: bool) -> Serie
         first = own[0] < lines.min()
         own = lines if first else lines[lines < own[-1]]
         values = at(column, own, "before" if first else "after")
-    rows = np.flatnonzero(steps.is_whole(places := at(step, own)))
-    rows = rows[latest(places[rows])] if len(rows) else rows
+    rows = np.flatnonzero(is_whole(places := at(step, own)))
+    rows = rows[latest(places[rows])]
     return Series(places[rows].astype(np.int64), values[rows]) if len(rows) else None
 
 

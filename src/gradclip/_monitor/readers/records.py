@@ -1,6 +1,7 @@
 """JSON Lines and JSON documents. Each object is a row, and nested keys are joined with a slash."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
@@ -10,6 +11,7 @@ from gradclip._monitor.readers.cells import Cells, Sheet
 from gradclip._monitor.readers.source import Batches, Source
 
 MAX_DOCUMENT = 200_000_000
+REMARK = re.compile(r"\A\s*(```|//).*|```\s*\Z")
 TRAINER = "Hugging Face trainer state"
 
 
@@ -36,7 +38,7 @@ def document(source: Source) -> Records:
         problem = f"it is too large. The most is {MAX_DOCUMENT:,} characters in one JSON document."
         raise source.error(f"{problem} Save it as JSON Lines.")
     try:
-        found = json.loads(text.rstrip("\0\x1a"))
+        found = json.loads(REMARK.sub("", text).rstrip("\0\x1a"))
     except ValueError as error:
         problem = f"it is not valid JSON ({getattr(error, 'msg', error)}), or is cut short."
         raise source.error(problem, getattr(error, "lineno", None)) from None

@@ -18,8 +18,7 @@ MAX_LINE = 8_000_000
 MAX_UNPACKED = 1_000_000_000
 CUT_SHORT = "The last line is cut short, and was passed over."
 
-Batches = Iterator[tuple[list[int], list[dict[str, Any]]]]
-"""Records, a few at a time, and the number of each."""
+Batches = Iterator[tuple[list[int], list[dict[str, Any]]]]  # records, and the number of each
 
 _BLOCK = 1 << 18
 
@@ -46,13 +45,11 @@ class Source:
     def start(self) -> tuple[bytes, str]:
         """The first bytes, and enough of the text to tell its format."""
         with self.text() as (text, _):
-            data = text.buffer
+            data: Any = text.buffer
             packed = self._piped is not None or isinstance(data, gzip.GzipFile)
             if packed and data.seek(MAX_UNPACKED) and data.read(1):
-                problem = (
-                    f"it is too large. The most is {MAX_UNPACKED:,} bytes from gzip or a pipe."
-                )
-                raise self.error(f"{problem} Unpack it to a file.")
+                most = f"The most is {MAX_UNPACKED:,} bytes from gzip or a pipe"
+                raise self.error(f"it is too large. {most}. Unpack it to a file.")
             data.seek(0)
             return data.peek(64)[:64], text.read(4 * _BLOCK)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from gradclip._monitor.readers import columns
 from gradclip._monitor.readers.cells import Cells, Sheet, marks_in
+from gradclip._monitor.readers.columns import is_step, is_wanted
 from gradclip._monitor.readers.source import CUT_SHORT, MAX_LINE, Source
 from gradclip._monitor.wording import quoted
 from gradclip._rules.selection import numbered
@@ -17,9 +17,7 @@ _NUMBER = re.compile(r"\s*[-+]?([.,]?\d[\d.,/]*(e[-+]?\d+)?|nan|inf)\s*", re.I)
 _CELLS_A_BATCH = 20_000
 
 
-class Header(NamedTuple):
-    """The greatest is the likeliest."""
-
+class Header(NamedTuple):  # the greatest is the likeliest
     known: bool
     fitting: int  # rows of numbers below it that have its width
     width: int
@@ -41,10 +39,9 @@ def _headers(head: list[str], delimiter: str, asked: Sequence[str]) -> Iterator[
         if numbers and (delimiter != " " or 2 * numbers >= len(cells)):  # prose has spaces too
             below.append(len(cells))
         elif below and not numbers and any(cells) and rows.index(cells) == line:
-            if len(cells) == 1 and re.search("[,;\t|]", cells[0]):
-                continue
-            known = any("norm" in x.lower() or columns.is_step(x) for x in cells)
-            known = known or any(columns.named(cells, name) for name in asked)
+            if (len(cells) == 1 or delimiter == " ") and re.search("[,;\t|:=]", head[line]):
+                continue  # its cells have another delimiter, or are names before values
+            known = any("norm" in x.lower() or is_step(x) or is_wanted(x, asked) for x in cells)
             width = len(cells)
             yield Header(known, below.count(width), width, len(below), line, delimiter, cells)
             below = [] if known and not _COMMENT.match(head[line]) else below
@@ -70,8 +67,8 @@ class Table(Sheet):
         own, used = marks_in(cells), set("".join(cells)) & {".", ","}
         if chosen and own - {chosen}:
             raise self.source.error(f"--decimal is {chosen!r}, but {quoted(norm)} has the other.")
-        marks = {chosen} if chosen else own or marks_in(chain.from_iterable(self.sample)) | used
-        if marks == {","} and not (chosen or marks_in(chain.from_iterable(self.sample))):
+        proven = {chosen} if chosen else own or marks_in(chain.from_iterable(self.sample))
+        if (marks := proven if chosen or own else proven | used) == {","} and not proven:
             self.source.note("',' was taken as the decimal mark. --decimal sets it.")
             return "," if self.delimiter == ";" else None  # semicolons make way for commas
         return None if len(marks) > 1 else min(marks, default=".")
