@@ -29,8 +29,17 @@ def start(profile):
     return webdriver.Chrome(options, webdriver.ChromeService(driver))
 
 
-def emulate(driver, width, scheme, height=900, scale=1):
+def emulate(driver, width, scheme, height=900, scale=1, touch=False):
+    driver.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": touch})
     metrics = {"width": width, "height": height, "deviceScaleFactor": scale, "mobile": False}
     driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
     features = [{"name": "prefers-color-scheme", "value": scheme}]
     driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+
+
+def touch(driver, *points):
+    """Put a finger on the first point, move it through the others, and lift it."""
+    events = [("touchMove" if i else "touchStart", [x]) for i, x in enumerate(points)]
+    for kind, fingers in [*events, ("touchEnd", [])]:
+        where = [{"x": x, "y": y} for x, y in fingers]
+        driver.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": kind, "touchPoints": where})

@@ -7,11 +7,11 @@ import re
 import browser
 import numpy as np
 import pytest
-from selenium.webdriver import ActionChains
+from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
 from gradclip._monitor import charts, page
-from gradclip._monitor.run import Run
+from gradclip._monitor.run import Run, Series
 from gradclip.numpy import Clipper
 
 NORMS = [*np.random.default_rng(0).uniform(0.4, 0.6, 100), 40.0, 0.5, math.nan, *[0.5] * 50]
@@ -33,9 +33,9 @@ def show(cli, driver, tmp_path):
     """Opens the report. Afterwards, there must have been no error and no request."""
     path = tmp_path / "page.html"
 
-    def show(*arguments, width=1280, scheme="light"):
+    def show(*arguments, width=1280, scheme="light", **screen):
         assert str(path) in cli.text("report", *arguments, "-o", path)
-        browser.emulate(driver, width, scheme)
+        browser.emulate(driver, width, scheme, **screen)
         driver.get_log("performance")
         driver.get(path.as_uri())
 
@@ -61,6 +61,46 @@ def traces(driver, kind):
 
 def wait(driver, condition):
     return WebDriverWait(driver, 120, 0.05).until(lambda _: condition())
+
+
+def texts(driver, selector):
+    return [x.text.strip() for x in find(driver, selector)]
+
+
+def steps_in_view(driver, kind="norm"):
+    return plot(driver, kind, "chart.layout.xaxis.range")
+
+
+def centre(driver, element):
+    script = """arguments[0].scrollIntoView({block: "center"});
+        const box = arguments[0].getBoundingClientRect();
+        return [box.x + box.width / 2, box.y + box.height / 2]"""
+    return driver.execute_script(script, element)
+
+
+def tap(driver, selector):
+    browser.touch(driver, centre(driver, find(driver, selector)[0]))
+
+
+def cell(driver, step, row):
+    """Where a cell of the heat map lies on the screen."""
+    centre(driver, find(driver, ".heat")[0])
+    return plot(
+        driver,
+        "heat",
+        f"""(({{xaxis: x, yaxis: y}}, box) =>
+        [box.x + x._offset + x.l2p({step}), box.y + y._offset + y.l2p({row})]
+        )(chart._fullLayout, chart.getBoundingClientRect())""",
+    )
+
+
+def written(path, records, names=("w",)):
+    """A log of quiet steps, with these keys added."""
+    quiet = {"norm": 0.5, "norm_after": 0.5, "clipped": False, "skipped": False}
+    lines = [{"gradclip_log": 1, "rules": "[]", "tensors": list(names)}]
+    lines += [{"step": step} | quiet | record for step, record in enumerate(records)]
+    path.write_text("".join(json.dumps(x, separators=(",", ":")) + "\n" for x in lines))
+    return path
 
 
 def data_of(path):
@@ -134,6 +174,159 @@ def test_a_million_steps_keep_every_spike_in_a_small_page(show, driver, monkeypa
     assert set(spikes) < set(drawn["before"][0]) and drawn["NaN or inf"][0] == [500_001]
 
 
+def test_the_loss_the_rate_and_the_update_stand_beside_the_norm(show, driver, train, tmp_path):
+    losses = [-1.0, *[2.0] * 8, "NaN", 9.0, *[2.0] * 89]
+    records = [
+        {"values": {"loss": loss, "lr": step / 1000}, "update_ratio": 0.001 + (step == 10)}
+        | {"update_clipped": step == 10}
+        for step, loss in enumerate(losses)
+    ]
+    show(written(tmp_path / "full.jsonl", records), train([1, 2]))
+    loss = traces(driver, "loss")
+    assert (min(loss["loss"][1]), max(loss["loss"][1]), loss["NaN or inf"][0]) == (-1, 9, [9])
+    assert traces(driver, "lr")["learning rate"][1][50] == 0.05
+    assert traces(driver, "update")["clipped"] == [[10], [1.001]]
+    find(driver, ".side button")[2].click()
+    assert max(traces(driver, "overlay")["full.jsonl"][1]) == 9
+    find(driver, "section [data-move='in']")[0].click()
+    wait(driver, lambda: steps_in_view(driver)[0] > 30)
+    assert steps_in_view(driver, "loss") == steps_in_view(driver, "lr") == steps_in_view(driver)
+    find(driver, ".tabs button")[1].click()
+    assert not find(driver, ".loss, .lr, .update")
+
+
+def test_an_explanation_is_text_and_says_how_to_run_the_step_again(show, driver, tmp_path):
+    file = "it's/{x}<img src=x>.pt"
+    records = [{}] * 200
+    records[80] = {"explanation": {"text": f"Step 80: {MARKUP}", "file": file}}
+    records[90] = {"explanation": {"text": "Step 90: no file.", "file": None}}
+    show(written(tmp_path / "run.jsonl", records), width=360)
+    assert texts(driver, ".explained p") == [f"Step 80: {MARKUP}", "Step 90: no file."]
+    (fold,) = find(driver, ".explained summary")
+    fold.send_keys(Keys.ENTER)
+    (code,) = texts(driver, ".explained pre")
+    assert f"gradclip.torch.explain({file!r}, model)" in code and compile(code, "page", "exec")
+    assert not driver.find_elements("css selector", "img, a")
+    assert driver.execute_script("return document.documentElement.scrollWidth") == 360
+    find(driver, ".explained button")[0].send_keys(Keys.ENTER)
+    wait(driver, lambda: steps_in_view(driver) == [54.5, 105.5])
+
+
+def test_every_part_names_the_last_layer_with_nan(show, driver, tmp_path):
+    clipper = Clipper([], log=tmp_path / "run.jsonl")
+    with pytest.warns(RuntimeWarning):
+        for step in range(30):
+            values = [math.nan if step == 20 and i < 7 else 1.0 for i in range(8)]
+            clipper.clip({f"blocks.{i}.weight": np.array([x]) for i, x in enumerate(values)})
+    show(tmp_path / "run.jsonl")
+    assert texts(driver, ".culprits code") == ["blocks.6.weight"]
+    assert texts(driver, ".suspect code")[0] == "blocks.6.weight"
+    assert "blocks.6.weight" in texts(driver, ".findings li")[0]
+    assert "worst: blocks.6.weight" in plot(driver, "norm", "chart.data.at(-1).hovertext[0]")
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_a_shared_row_of_the_heat_map_names_the_tensor_that_spiked(show, driver, tmp_path, width):
+    parts = [f"self_attn.{x}_proj" for x in "qkvo"] + [f"mlp.{x}_proj" for x in ("a", "b", "c")]
+    parts += ["input_layernorm", "post_attention_layernorm"]
+    layers = [f"model.layers.{i}.{part}.weight" for i in range(32) for part in parts]
+    names = ["model.embed_tokens.weight", *layers, "model.norm.weight", "lm_head.weight"]
+    culprit = "model.layers.18.self_attn.q_proj.weight"
+    calm = [0.001 if name == culprit else 0.03 for name in names]
+    records = [{"norms": calm} for _ in range(40)]
+    records[10] = {"norms": [0.02 if name == culprit else 0.03 for name in names]}
+    records[25] = {"norm": 9.0, "norms": [9.0 if name == culprit else 0.03 for name in names]}
+    show(written(tmp_path / "run.jsonl", records, names), width=width, touch=True)
+    assert any(re.search(r"\b18\b.*q_proj.* \+1", x) for x in texts(driver, ".heat .ytick text"))
+    for step, norm in [(25, "norm 9,"), (10, "norm 0.02,")]:  # the second is below its neighbour
+        browser.touch(driver, cell(driver, step, names.index(culprit) // 2))
+        wait(driver, lambda norm=norm: norm in "".join(texts(driver, ".heat .hovertext")))
+        (label,) = find(driver, ".heat .hovertext")
+        assert culprit in label.text
+        assert 0 <= label.rect["x"] <= width - label.rect["width"]
+
+
+def test_a_comparison_flags_dead_and_blown_up_runs_on_the_first_screen(show, driver, train):
+    dead = train([0.1] * 600 + [math.nan] * 50, name="dead.jsonl")
+    blown = train([0.1] * 500 + [0.1 * 1.1**i for i in range(150)], [], name="blown.jsonl")
+    show(train([0.5] * 650, name="sound.jsonl"), dead, blown, width=360, height=640)
+    first, second = find(driver, ".flagged li")
+    assert re.match("dead.jsonl: .*NaN.*600", first.text) and "blown.jsonl" in second.text
+    assert second.rect["y"] + second.rect["height"] < 640
+    rows = find(driver, ".runs tbody tr")
+    assert [len(row.find_elements("css selector", ".badge")) for row in rows] == [0, 1, 1]
+
+
+def test_the_keyboard_zooms_pans_and_comes_back(show, driver, train):
+    show(train(NORMS))
+    whole = steps_in_view(driver)
+    assert not find(driver, ".zoom")
+    find(driver, "[data-step='100']")[0].send_keys(Keys.ENTER)
+    wait(driver, lambda: texts(driver, ".zoom span") == ["Steps 75 to 125"])
+    ActionChains(driver).send_keys(Keys.ESCAPE).perform()
+    wait(driver, lambda: steps_in_view(driver) == whole and not find(driver, ".zoom"))
+    find(driver, ".norm")[0].send_keys("+")
+    wait(driver, lambda: texts(driver, ".zoom span") == ["Steps 57 to 95"])
+    ActionChains(driver).send_keys(Keys.RIGHT).perform()
+    wait(driver, lambda: texts(driver, ".zoom span") == ["Steps 76 to 114"])
+    find(driver, "[data-move='reset']")[0].send_keys(Keys.SPACE)
+    wait(driver, lambda: steps_in_view(driver) == whole)
+
+
+def test_a_finger_scrolls_over_a_chart_and_zooms_by_taps(show, driver, train):
+    show(train(NORMS), width=360, height=640, touch=True)
+    whole = steps_in_view(driver)
+    tap(driver, ".norm .point")
+    assert "step 100" in wait(driver, lambda: texts(driver, ".norm .hovertext"))[0]
+    tap(driver, "section [data-move='in']")
+    wait(driver, lambda: texts(driver, ".zoom span") == ["Steps 81 to 119"])
+    tap(driver, "[data-move='reset']")
+    wait(driver, lambda: steps_in_view(driver) == whole)
+    for kind in ("norm", "heat"):
+        x, y = centre(driver, find(driver, f".{kind} .nsewdrag")[0])
+        before = driver.execute_script("return scrollY")
+        browser.touch(driver, *[(x + i, y + 15 * i) for i in range(8)])
+        wait(driver, lambda before=before: driver.execute_script("return scrollY") < before - 50)
+    assert steps_in_view(driver) == whole
+
+
+def test_a_flat_run_a_zero_and_a_zoom_outside_the_run_are_shown(show, driver, train):
+    norms = [*np.random.default_rng(0).uniform(0.4, 0.6, 3000), 9.0]
+    norms[1001] = 0.0
+    show(train(norms, name="long.jsonl"), train([1.22] * 50, [], name="flat.jsonl"))
+    assert traces(driver, "norm")["zero"][0] == [1001]
+    find(driver, "[data-step='3000']")[0].click()
+    wait(driver, lambda: steps_in_view(driver)[0] > 2900)
+    driver.execute_script("arguments[0].click()", find(driver, ".tabs button")[1])
+    assert len(traces(driver, "norm")["before and after"][0]) == 50
+    assert steps_in_view(driver) == steps_in_view(driver, "heat") == [-0.5, 49.5]
+    assert "lie outside flat.jsonl" in texts(driver, ".zoom span")[0]
+    labels = [float(x) for x in texts(driver, ".norm .ytick text")]
+    assert len(labels) >= 3 and min(labels) < 1.22 < max(labels)
+
+
+def test_a_spike_of_one_step_in_a_long_run_is_one_step_wide(show, driver, tmp_path):
+    records = [{} if step % 10 else {"norms": [0.3, 0.4]} for step in range(40_000)]
+    records[23_456] = {"norm": 40.0, "norms": [0.3, 40.0]}
+    show(written(tmp_path / "run.jsonl", records, "ab"))
+
+    def hot():
+        edges, row = plot(driver, "heat", "[chart.data[0].x, chart.data[0].z[1]]")
+        return [edges[i : i + 2] for i, z in enumerate(row) if z and z > 1]
+
+    assert 40_000 / 1280 < hot()[-1][1] - hot()[0][0] < 40_000 / 100  # a few pixels
+    find(driver, "[data-step='23456']")[0].click()
+    wait(driver, lambda: hot() == [[23_455.5, 23_456.5]])
+
+
+def test_thinning_keeps_a_zero_the_steps_beside_a_spike_and_the_extremes_of_the_loss():
+    steps, norms, loss = np.arange(200_000), np.ones(200_000), np.ones(200_000)
+    norms[[7001, 9001]], loss[[1234, 5678, 9999]] = (0, 50), (-3, 8, math.nan)
+    data = charts.chart_data(Run("", "", steps, norms, norms < 0, loss=Series(steps, loss)), 10)
+    assert {7001, 9000, 9001, 9002} < set(data["steps"])
+    assert set(data["loss"]["values"]) == {-3, 1, 8, None} and len(data["loss"]["steps"]) <= 3000
+
+
 def test_thinning_keeps_neighbouring_spikes_and_its_budget():
     norms = np.random.default_rng(0).uniform(1, 2, 50_000)
     norms[[7000, 7001, 7002]] = 30, 90, 20
@@ -150,7 +343,7 @@ def test_the_heat_map_keeps_a_spike_among_many_tensors_and_steps(cli, tmp_path, 
     heat = data_of(tmp_path / "page.html")[0]["heat"]
     ((row, column),) = np.argwhere(np.array(heat["norms"]) == 777)
     assert np.size(heat["norms"]) <= 400
-    assert heat["labels"][row] == "39 +2" and abs(heat["steps"][column] - 101) <= 6
+    assert (heat["names"][heat["whose"][row][column]], heat["steps"][column]) == ("41", 101)
 
 
 def test_runs_are_told_apart_by_folder_or_column(cli, train, save, tmp_path):

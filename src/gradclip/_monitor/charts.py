@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from gradclip._core.display import printable
-from gradclip._monitor.run import Run, Tensors
+from gradclip._monitor.run import Run, Series, Tensors
 from gradclip._monitor.wording import shorten
 
 # For a whole page. With the chart library's 5 MB, they keep it under 10.
 POINTS = 60_000
 CELLS = 120_000
 
-CLIPPED, SKIPPED, NONFINITE, SPIKE = 1, 2, 4, 8
+CLIPPED, SKIPPED, NONFINITE, SPIKE, ZERO = 1, 2, 4, 8, 16
 _COLUMNS, _ROWS, _BINS, _NAMES = 500, 240, 48, 1000
+_HELD = 4_000_000  # norms in memory at once, before neighbours share a row
 
 
 def label(name: str) -> str:
@@ -23,8 +24,10 @@ def label(name: str) -> str:
 
 def chart_data(run: Run, runs: int) -> dict[str, Any]:
     """`runs` share the page."""
-    rows = thin(run, max(POINTS // runs, 100))
+    most = max(POINTS // runs, 100)
+    rows = thin(run, most)
     flags = NONFINITE * run.nonfinite[rows] + SPIKE * run.spikes[rows]
+    flags += ZERO * (run.norms[rows] == 0)
     for bit, marks in ((CLIPPED, run.clipped), (SKIPPED, run.skipped)):
         flags = flags if marks is None else flags + bit * marks[rows]
     return {
@@ -33,6 +36,10 @@ def chart_data(run: Run, runs: int) -> dict[str, Any]:
         "norms": _rounded(run.norms[rows], 5),
         "after": None if run.after is None else _rounded(run.after[rows], 5),
         "flags": flags.tolist(),
+        "limit": run.limit if run.limit and run.limit < math.inf else None,
+        "loss": run.loss and _series(run.loss, None, most // 2),
+        "lr": run.lr and _series(run.lr, None, most // 10),
+        "update": run.update_ratio and _series(run.update_ratio, run.update_clipped, most // 4),
         "histogram": _histogram(run),
         **_blame(run.tensors, rows, max(_NAMES // runs, 10)),
         "heat": _heat(run, max(CELLS // runs, 400)),
@@ -46,22 +53,42 @@ def thin(run: Run, most: int) -> np.ndarray:
         return np.arange(size)
     spikes = np.flatnonzero(run.spikes)
     spikes = spikes[np.argsort(run.usual[spikes] / run.norms[spikes])[: most // 3]]
+    beside = spikes[: most // 20, None] + [-1, 1]  # or the line would slope over a whole stretch
+    kept = np.union1d(spikes, beside.clip(0, size - 1))
     sound = np.where(run.finite, run.norms, -1.0)
     scores = [sound, np.where(sound > 0, -sound, -np.inf)]
     scores += [] if run.after is None else [np.nan_to_num(run.after)]
-    marks = [x for x in (run.clipped, run.skipped, run.nonfinite) if x is not None and x.any()]
-    width = math.ceil(size / ((most - len(spikes) - 2) // (len(scores) + len(marks))))
-    starts, kept = np.arange(0, size, width), [spikes, np.array([0, size - 1])]
-    for score in scores + [np.where(x, sound, -2.0) for x in marks]:
+    marks = [run.clipped, run.skipped, run.nonfinite, run.norms == 0]
+    scores += [np.where(x, sound, -2.0) for x in marks if x is not None and x.any()]
+    return np.union1d(kept, _best_rows(scores, most - len(kept)))
+
+
+def _best_rows(scores: list[np.ndarray], most: int) -> np.ndarray:
+    """The two ends, and in each stretch the row with the highest of each score."""
+    size = len(scores[0])
+    width = math.ceil(size / ((most - 2) // len(scores))) if size > most else 1
+    starts, kept = np.arange(0, size, width), [np.array([0, size - 1])]
+    for score in scores:
         padded = np.pad(score, (0, -size % width), constant_values=-np.inf)
         kept.append(starts + padded.reshape(-1, width).argmax(axis=1))
     return np.unique(np.concatenate(kept))
 
 
+def _series(series: Series, clipped: Series | None, most: int) -> dict[str, Any]:
+    steps, values = series
+    finite = np.isfinite(values)
+    flags = NONFINITE * ~finite
+    if clipped is not None:
+        flags += CLIPPED * np.isin(steps, clipped.steps[clipped.values > 0])
+    scores = [np.where(finite, x, -np.inf) for x in (values, -values)]
+    rows = _best_rows([*scores, flags.astype(float)], most)
+    shown = _rounded(values[rows], 5)
+    return {"steps": steps[rows].tolist(), "values": shown, "flags": flags[rows].tolist()}
+
+
 def _rounded(values: np.ndarray, digits: int) -> list[float | None]:
-    return [
-        float(f"{min(x, 1e308):.{digits}g}") if math.isfinite(x) else None for x in values.tolist()
-    ]
+    held = np.where(np.isfinite(values), values.clip(-1e308, 1e308), np.nan)
+    return [float(f"{x:.{digits}g}") if x == x else None for x in held.tolist()]
 
 
 def _blame(tensors: Tensors | None, rows: np.ndarray, most: int) -> dict[str, Any]:
@@ -91,18 +118,56 @@ def _histogram(run: Run) -> dict[str, Any] | None:
 
 
 def _heat(run: Run, cells: int) -> dict[str, Any] | None:
-    """The largest norm in each cell: `None` where there is none, and -1 for NaN or inf."""
+    """A norm for each cell, and whose it is: `None` where there is none, and -1 for NaN or inf."""
     tensors = run.tensors
     if tensors is None or not tensors.names or not tensors.complete.any():
         return None
     names = tensors.names
     group = math.ceil(len(names) / min(_ROWS, math.isqrt(cells)))
-    places = {name: index // group for index, name in enumerate(names)}
     height = math.ceil(len(names) / group)
-    starts = _column_steps(run.steps[tensors.complete], min(_COLUMNS, cells // height))
-    grid = np.full((len(starts), height), -1.0)
-    calm = grid.copy()  # one ordinary step of each column, since a median of peaks would mislead
+    most = max(min(_COLUMNS, cells // height, _HELD // len(names)), 4)
+    steps, lone, columns = _columns(run, tensors, most)
+    grid, medians = _grid(run, tensors, columns, (len(steps), height * group))
+    with np.errstate(over="ignore"):
+        times = (grid / medians).reshape(-1, height, group)
+    # Of the tensors that share a row, one that stands out is shown, or else the largest. Backward
+    # meets a NaN in the last tensor that has it, so ties go to the last.
+    scores = np.where(times.max(2, keepdims=True) > 2, times, grid.reshape(times.shape))
+    whose = np.arange(1, height + 1) * group - 1 - scores[..., ::-1].argmax(2)
+    whose = np.minimum(whose, len(names) - 1)
+    norms = np.take_along_axis(grid, whose, 1)
+    norms = np.where(norms < 0, np.nan, np.where(np.isinf(norms), -1.0, norms))
+    used, places = np.unique(whose, return_inverse=True)
+    return {
+        "steps": steps.tolist(),
+        "lone": lone.tolist(),
+        "sharing": np.bincount(np.arange(len(names)) // group).tolist(),
+        "names": [label(names[i]) for i in used],
+        "medians": _rounded(medians[used], 3),
+        "whose": places.reshape(whose.shape).T.tolist(),
+        "norms": [_rounded(row, 3) for row in norms.T],
+    }
+
+
+def _columns(run: Run, tensors: Tensors, most: int) -> tuple[np.ndarray, ...]:
+    """Each column's step, whether it stands for that bad step alone, and each row's column."""
+    bad = np.flatnonzero(run.spikes | run.nonfinite)
+    bad = bad[np.argsort(-np.nan_to_num(run.norms[bad], nan=np.inf), kind="stable")[: most // 4]]
+    rows = np.setdiff1d(np.flatnonzero(tensors.complete), bad)
+    starts = _column_steps(run.steps[rows], most - len(bad))
     columns = np.searchsorted((starts[1:] + starts[:-1]) / 2, run.steps)
+    columns[bad] = len(starts) + np.arange(len(bad))
+    steps = np.concatenate([starts, run.steps[bad]])
+    return steps, np.arange(len(steps)) >= len(starts), columns
+
+
+def _grid(
+    run: Run, tensors: Tensors, columns: np.ndarray, shape: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The largest norm of each tensor in each column, or -1, and each tensor's median."""
+    places = {name: index for index, name in enumerate(tensors.names)}
+    grid = np.full(shape, -1.0)
+    calm = grid.copy()  # one ordinary step of each column, since a median of peaks would mislead
     for detail in tensors.details(np.flatnonzero(tensors.complete | run.spikes | run.nonfinite)):
         norms = detail.norms | dict.fromkeys(detail.nonfinite, math.inf)
         values = np.fromiter(norms.values(), float, len(norms))
@@ -111,23 +176,12 @@ def _heat(run: Run, cells: int) -> dict[str, Any] | None:
         np.maximum.at(grid[column], rows, values)
         if not (run.spikes[detail.row] or run.nonfinite[detail.row]) and calm[column].max() < 0:
             np.maximum.at(calm[column], rows, values)
-    grid = np.where(grid < 0, np.nan, np.where(np.isinf(grid), -1.0, grid))
-    labels = [
-        label(names[i]) + (f" +{more}" if (more := min(group, len(names) - i) - 1) else "")
-        for i in range(0, len(names), group)
-    ]
-    medians = np.array([_typical(*pair) for pair in zip(calm.T, grid.T, strict=True)])
-    return {
-        "steps": starts.tolist(),
-        "labels": labels,
-        "medians": _rounded(medians, 3),
-        "norms": [_rounded(row, 3) for row in grid.T],
-    }
+    return grid, np.array([_typical(*pair) for pair in zip(calm.T, grid.T, strict=True)])
 
 
 def _typical(*choices: np.ndarray) -> float:
-    """The median of the positive norms of the first choice that has any."""
-    found = (np.sort(norms[norms > 0]) for norms in choices)
+    """The median of the positive, finite norms of the first choice that has any."""
+    found = (np.sort(norms[(norms > 0) & (norms < np.inf)]) for norms in choices)
     return next((float(norms[(len(norms) - 1) // 2]) for norms in found if len(norms)), 1.0)
 
 

@@ -13,14 +13,25 @@ from pathlib import Path
 from gradclip._core.display import printable
 from gradclip._monitor import summary
 from gradclip._monitor.charts import chart_data, label
-from gradclip._monitor.findings import findings
+from gradclip._monitor.findings import findings, trouble
 from gradclip._monitor.run import InputError, Run
 from gradclip._monitor.wording import count, number, percent, shorten
 from gradclip._rules.selection import numbered
 
 _HERE = Path(__file__).parent
-_COLOURS, _CULPRITS = 8, 8
+_COLOURS, _CULPRITS, _EXPLAINED = 8, 8, 50
 _PLAIN_NAMES = ("trainer_state", "metrics")  # these say nothing without their folder
+_RERUN = """# with the model's weights as they were at that step, or the nearest checkpoint
+print(gradclip.torch.explain({file!r}, model))
+saved = torch.load({file!r}, weights_only=True)  # saved["calls"][0]["args"] is the batch"""
+_ZOOM_HINT = "Choose a point and zoom in, or drag with a mouse."
+_ZOOM_IN = '<button type="button" class="tool" data-move="in">Zoom in</button>'
+_ZOOM_BAR = """<div class="zoom" role="toolbar" aria-label="Zoom" hidden><span role="status"></span>
+<button type="button" data-move="earlier" aria-label="Earlier steps">←</button>
+<button type="button" data-move="later" aria-label="Later steps">→</button>
+<button type="button" data-move="in" aria-label="Zoom in">+</button>
+<button type="button" data-move="out" aria-label="Zoom out">−</button>
+<button type="button" data-move="reset" title="Escape">Reset zoom</button></div>"""
 
 
 def chart_library() -> str:
@@ -95,6 +106,7 @@ style-src 'unsafe-inline'; img-src data: blob:">
 <header><p class="brand">gradclip report</p><h1>{title}</h1></header>
 {_comparison(runs, names) if len(runs) > 1 else ""}
 {"".join(sections)}
+{_ZOOM_BAR}
 <noscript><p>The charts need JavaScript.</p></noscript>
 </main>
 <script type="application/json" id="data">{packed}</script>
@@ -131,12 +143,12 @@ def _names(runs: Sequence[Run]) -> list[str]:
 
 def _card(title: str, body: str, hint: str = "", tools: str = "") -> str:
     hint = hint and f'<p class="hint">{hint}</p>'
-    top = f'<div class="top"><div><h2>{title}</h2>{hint}</div>{tools}</div>'
+    top = f'<div class="top"><div><h2>{title}</h2>{hint}</div><div class="tools">{tools}</div></div>'
     return f'<div class="card">{top}{body}</div>'
 
 
 def _chart(kind: str, description: str) -> str:
-    return f'<div class="chart {kind}" role="figure" aria-label="{description}"></div>'
+    return f'<div class="chart {kind}" role="figure" tabindex="0" aria-label="{description}"></div>'
 
 
 def _buttons(choices: Iterable[str]) -> str:
@@ -172,12 +184,14 @@ def _dot(index: int) -> str:
 
 
 def _comparison(runs: Sequence[Run], names: Sequence[str]) -> str:
-    rows = []
+    rows, flagged = [], ""
     for index, run in enumerate(runs):
         found, steps = summary.figures_of(run), len(run.steps)
+        name, flag = _text(shorten(names[index])), _text(trouble(run) or "")
+        flagged += flag and f'<li class="bad"><b>{name}:</b> {flag}</li>'
         rows.append(
             [
-                f"{_dot(index)}{_text(shorten(names[index]))}",
+                _dot(index) + name + (flag and f' <span class="badge">{flag}</span>'),
                 f"<code>{_text(summary.rules_text(run))}</code>" if run.rules else "",
                 f"{steps:,}",
                 "–" if found["clipped"] is None else percent(found["clipped"], steps),
@@ -188,33 +202,67 @@ def _comparison(runs: Sequence[Run], names: Sequence[str]) -> str:
             ]
         )
     header = ["Run", "Rules", "Steps", "Clipped", "Skipped", "Spikes", "Median", "Largest"]
+    body = _chart("overlay", "Every run, step by step") + _table("runs", header, rows)
     clips = any(run.after is not None for run in runs)
-    body = _chart("overlay", "The gradient norm of every run") + _table("runs", header, rows)
-    tools = _switch("side", "Before clipping", "After") if clips else ""
+    sides = ["Before clipping", "After"] if clips else ["Norm"]
+    sides += ["Loss"] * any(run.loss for run in runs)
+    tools = (_switch("side", *sides) if len(sides) > 1 else "") + _ZOOM_IN
     tabs = _buttons(_dot(index) + _text(label(name)) for index, name in enumerate(names))
-    card = _card("Gradient norm", body, "Drag to zoom, and double-click to go back.", tools)
-    return f'{card}<nav class="tabs" aria-label="The run shown below">{tabs}</nav>'
+    return (
+        (flagged and f'<ul class="findings flagged">{flagged}</ul>')
+        + _card("Gradient norm" + " and loss" * ("Loss" in sides), body, _ZOOM_HINT, tools)
+        + f'<nav class="tabs" aria-label="The run shown below">{tabs}</nav>'
+    )
 
 
 def _section(index: int, run: Run, heat: bool, thinned: bool) -> str:
     rules = f" · rules: <code>{_text(summary.rules_text(run))}</code>" if run.rules else ""
-    hint = "Drag to zoom, and double-click to go back."
-    hint += " The run is thinned: each stretch keeps its highest and lowest norm." * thinned
     parts = [
         f'<p class="origin">{_text(shorten(summary.origin(run), 200))}{rules}</p>',
         f'<dl class="tiles">{"".join(_tiles(run))}</dl>',
-        _card(
-            "Gradient norm" + ("" if run.after is None else ", before and after"),
-            _chart("norm", "The gradient norm of each step, on a log scale"),
-            hint,
-        ),
+        _norm_card(run, thinned),
         _card("Findings", _findings(run)),
+        _explanations(run),
         _heat_card() if heat else "",
         f'<div class="pair">{_histogram_card(run)}{_culprits(run)}</div>',
         _card("Worst steps", _worst(run), "Choose a step to zoom in on it."),
         "".join(f'<p class="note">{_text(note)}</p>' for note in run.notes),
     ]
     return f'<section class="run"{" hidden" * (index > 0)}>{"".join(parts)}</section>\n'
+
+
+def _norm_card(run: Run, thinned: bool) -> str:
+    charts = _chart("norm", "The gradient norm of each step, on a log scale")
+    for kind, title, series in (
+        ("loss", "Loss", run.loss),
+        ("lr", "Learning rate", run.lr),
+        ("update", "Update, as a share of the weights", run.update_ratio),
+    ):
+        charts += f"<h3>{title}</h3>{_chart(kind, title)}" if series else ""
+    hint = _ZOOM_HINT + " The run is thinned: each stretch keeps its extremes." * thinned
+    title = "Gradient norm" + ("" if run.after is None else ", before and after")
+    return _card(title, charts, hint, _ZOOM_IN)
+
+
+def _explanations(run: Run) -> str:
+    items = []
+    for step, found in sorted(run.explanations.items())[:_EXPLAINED]:
+        items.append(f"<li><p>{_lines(found['text'])}</p>{_step_button(step, 'Zoom in on step ')}")
+        if file := found.get("file"):
+            code = f"<pre><code>{_lines(_RERUN.format(file=str(file)))}</code></pre>"
+            items.append(f"<details><summary>Run this step again</summary>{code}</details>")
+    more = len(run.explanations) - _EXPLAINED
+    hint = f"The first {_EXPLAINED} are shown. The log holds {more:,} more." if more > 0 else ""
+    body = f'<ul class="explained">{"".join(items)}</ul>'
+    return _card("Why steps went wrong", body, hint) if items else ""
+
+
+def _lines(text: str) -> str:
+    return "\n".join(map(_text, shorten(text, 4000).split("\n")))
+
+
+def _step_button(step: int, prefix: str = "") -> str:
+    return f'<button type="button" data-step="{step}">{prefix}{step:,}</button>'
 
 
 def _tiles(run: Run) -> Iterator[str]:
@@ -254,7 +302,7 @@ def _heat_card() -> str:
     return _card(
         "Tensors over time",
         _chart("heat", "A heat map of the norm of each tensor"),
-        "Each cell is the largest norm logged there. A cross marks NaN or inf.",
+        "Each cell is the peak logged there. A cross marks NaN or inf.",
         _switch("scale", "Against its median", "Norm"),
     )
 
@@ -292,7 +340,7 @@ def _culprits(run: Run) -> str:
 def _worst(run: Run) -> str:
     rows = [
         [
-            f'<button type="button" data-step="{x.step}">{x.step:,}</button>',
+            _step_button(x.step),
             number(x.norm),
             "" if x.times_usual is None else f"{number(x.times_usual)}×",
             "" if x.after is None else number(x.after),
