@@ -2,14 +2,13 @@
 
 import importlib
 import importlib.util
-import os
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from gradclip._core import state as states
 from gradclip._core.imports import require
-from gradclip._core.options import MAX_SKIPS, NonFinite
+from gradclip._core.options import MAX_SKIPS, LogPath, NonFinite
 from gradclip._rules import checks
 from gradclip._rules.base import Rule
 from gradclip._rules.selection import select
@@ -64,7 +63,7 @@ class ClipCallback(Attacher, *_CALLBACKS):  # type: ignore[misc]
         optimizer: int | None = None,
         nonfinite: NonFinite = "skip",
         max_skips: int | None = MAX_SKIPS,
-        log: str | os.PathLike | None = None,
+        log: LogPath = None,
         log_every: int | None = None,
         engine: str = "auto",
         split_over: Any = None,
@@ -126,6 +125,15 @@ class ClipCallback(Attacher, *_CALLBACKS):  # type: ignore[misc]
         # Report is kept for the next. Otherwise a Report belongs to its own batch alone.
         if pl_module.automatic_optimization:
             self._sent = self.report
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        if self._options["log"] is not None:
+            if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
+                loss = loss.detach() / scaler.scale(loss.new_ones(()))  # it arrives scaled
+            self._add_loss(loss)
+
+    def on_before_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._loss = None  # whichever optimizer steps, the next backward is of a new loss
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         connector = trainer._logger_connector

@@ -20,6 +20,7 @@ from transformers import Trainer, TrainerCallback
 from gradclip._core.options import MAX_SKIPS, LogPath, NonFinite
 from gradclip._rules.text import Rules
 from gradclip.torch import inspect
+from gradclip.torch._attach.methods import intercept
 from gradclip.torch._callback import Attacher, deepspeed_refusal
 from gradclip.torch._introspect import calling
 
@@ -92,9 +93,13 @@ class ClipCallback(Attacher, TrainerCallback):
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._sent = self.report  # so that an overflow is not logged with the step before's norms
 
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._loss = None
+
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         if logs and "loss" in logs and (metrics := self._unsent_metrics()):
-            metrics["grad_norm"] = metrics["grad/norm"]  # the name that dashboards know
+            if "grad/norm" in metrics:
+                metrics["grad_norm"] = metrics["grad/norm"]  # the name that dashboards know
             for record in (logs, *state.log_history[-1:]):
                 record.update(metrics)
 
@@ -118,8 +123,14 @@ class ClipCallback(Attacher, TrainerCallback):
         handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
         trainer._get_grad_norm = _no_norm
         self._undo.append(lambda: vars(trainer).pop("_get_grad_norm", None))
+        if self._options["log"] is not None:  # no hook of a callback is given the loss
+            self._undo.append(intercept(trainer.accelerator, "backward", self._around_backward))
         if trainer.is_fsdp_enabled:
             self._copy_state_on_save(trainer)
+
+    def _around_backward(self, backward: Any, loss: Any, **options: Any) -> Any:
+        self._add_loss(loss)
+        return backward(loss, **options)
 
     def _copy_state_on_save(self, trainer: Any) -> None:
         """A sharded checkpoint loads only the keys that a new optimizer has, which lacks ours."""

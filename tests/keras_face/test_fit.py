@@ -51,6 +51,33 @@ def test_callback_supplies_the_epoch_and_shows_the_figures(tmp_path, capsys):
     assert [line["step"] for line in lines if "norms" in line and not line["skipped"]] == [0, 4]
 
 
+def test_each_batch_shows_its_own_norm_and_the_log_its_own_loss_and_rate():
+    rates = keras.optimizers.schedules.PiecewiseConstantDecay([1], [0.0, 1e-30])
+    model = compiled(with_clipping(keras.optimizers.SGD(rates), GlobalNorm(5.0)))
+    x = np.array([[1], [345], [2], [np.nan], [3]], "float32")
+    y = np.array([[10], [70], [20], [1], [30]], "float32")
+    sent, batches = [], []
+    later = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, x: batches.append(dict(x)))
+    callbacks = [ReportCallback(lambda metrics, _: sent.append(metrics)), later]
+    with pytest.warns(RuntimeWarning, match="NaN or inf"):
+        history = model.fit(x, y, epochs=2, callbacks=callbacks, **QUIET).history
+    assert [row["grad/norm"] for row in batches[:3]] == [1, 345, 2]
+    assert [row["grad/norm_max"] for row in batches[:5]] == [1, 345, 345, 345, 345]
+    keys = ("norm_max", "clipped_steps", "skipped_steps", "steps")
+    assert [history[f"grad/{key}"] for key in keys] == [[345] * 2, [1] * 2, [1] * 2, [5] * 2]
+    assert [row["lr"] > 0 for row in sent[:3]] == [False, False, True]
+    losses = [row.get("loss") for row in sent]  # after a NaN, Keras' sum says no more
+    assert losses == pytest.approx([10, 70, 20, np.nan, None] * 2, nan_ok=True)
+
+
+def test_the_logged_loss_is_the_mean_of_an_updates_batches():
+    plain, sent = keras.optimizers.SGD(0.0, gradient_accumulation_steps=2), []
+    y = np.array([[10], [20], [50], [70]], "float32")
+    callback = ReportCallback(lambda metrics, step: sent.append((step, metrics["loss"])))
+    compiled(with_clipping(plain, [])).fit(X, y, callbacks=[callback], **QUIET)
+    assert sent == [(0, 15), (1, 60)]
+
+
 def test_callback_raises_after_max_skips_and_counts_updates_only():
     plain = keras.optimizers.SGD(gradient_accumulation_steps=2)
     model = compiled(with_clipping(plain, [], max_skips=2))

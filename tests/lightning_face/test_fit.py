@@ -162,6 +162,10 @@ def test_metrics_reach_every_logger_and_are_read_only_then(accumulate, monkeypat
             "loss": logger.rows[5]["loss"],
             "epoch": 0,
             **metrics(clip.report),
+            "grad/norm_max": logger.rows[5]["grad/norm_max"],
+            "grad/clipped_steps": 3,
+            "grad/skipped_steps": 0,
+            "grad/steps": 3,
         }
 
 

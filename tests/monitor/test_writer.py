@@ -3,6 +3,7 @@ import json
 import math
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import types
 import numpy as np
 import pytest
 
-from gradclip import RunLog
+from gradclip import NonFiniteGradientError, RunLog
 from gradclip.numpy import Clipper
 
 
@@ -167,3 +168,126 @@ def test_only_tensorflows_chief_writes(tmp_path, monkeypatch, cluster, task, ind
     monkeypatch.setenv("TF_CONFIG", json.dumps(config))
     RunLog(tmp_path / "run.jsonl").write(clip(Clipper([])))
     assert (tmp_path / "run.jsonl").exists() == writes
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_only_rank_0_writes_and_sends(tmp_path, monkeypatch, rank):
+    monkeypatch.setenv("RANK", str(rank))
+    sent = []
+    clip(Clipper([], log=[tmp_path / "run.jsonl", lambda *x: sent.append(x)]))
+    assert (tmp_path / "run.jsonl").exists() == bool(sent) == (rank == 0)
+
+
+def test_recorded_values_belong_to_the_next_step_alone(tmp_path):
+    clipper, loss = Clipper([], log=tmp_path / "run.jsonl"), np.array([2.5], "float32")
+    clipper.record(loss=9, tokens=np.int64(7))
+    clipper.record(loss=loss, **{'a "name"': -math.inf})
+    loss[...] = 0
+    clip(clipper), clip(clipper)
+    clipper.record(loss=math.nan)
+    clip(clipper)
+    assert [x.get("values") for x in records(tmp_path / "run.jsonl")[1:]] == [
+        {"loss": 2.5, "tokens": 7, 'a "name"': "-Infinity"},
+        None,
+        {"loss": "NaN"},
+    ]
+
+
+def test_write_takes_values_and_a_bad_value_changes_nothing(tmp_path):
+    path = tmp_path / "run.jsonl"
+    clipper, log = Clipper([], log=path), RunLog(tmp_path / "by-hand.jsonl")
+    with pytest.raises(ValueError, match=r"loss must be one number, but has shape \(2,\)"):
+        clipper.record(lr=1, loss=np.ones(2))
+    for value in ("0.5", None, np.array(1j), [1.0]):
+        with pytest.raises(TypeError, match="loss must be a real number"):
+            log.write(clip(clipper), loss=value)
+    assert steps_with(path, "values") == [] and not (tmp_path / "by-hand.jsonl").exists()
+    log.write(clip(clipper), loss=np.float16(0.5), lr=0.1)
+    assert records(tmp_path / "by-hand.jsonl")[1]["values"] == {"loss": 0.5, "lr": 0.1}
+
+
+def test_a_log_of_the_last_release_takes_new_records(samples, tmp_path, cli):
+    path = shutil.copy(samples / "log_v1.jsonl", tmp_path / "run.jsonl")
+    old, steps = path.read_bytes(), cli.json("summary", path)["last_step"]
+    clipper = Clipper([], log=path)
+    clipper.load_state_dict(clipper.state_dict() | {"step": steps + 1})
+    clipper.record(loss=1.5)
+    clip(clipper)
+    assert path.read_bytes().startswith(old) and records(path)[-1]["values"] == {"loss": 1.5}
+    assert cli.json("summary", path)["last_step"] == steps + 1
+
+
+def test_a_step_that_raised_stays_in_the_log(tmp_path, cli):
+    path = tmp_path / "run.jsonl"
+    clipper = Clipper([], nonfinite="raise", log=path)
+    clip(clipper)
+    with pytest.raises(NonFiniteGradientError):
+        clip(clipper, math.nan)
+    clip(clipper)
+    assert (steps_with(path, "step"), steps_with(path, "raised")) == ([0, 1, 1], [1])
+    assert cli.json("summary", path)["nonfinite"] == 1
+
+
+def test_the_culprits_of_a_nan_start_where_backward_met_it(tmp_path):
+    values = [math.nan] * 30 + [math.inf, 1e9]
+    with pytest.warns(RuntimeWarning):
+        Clipper([], log=tmp_path / "run.jsonl").clip([np.array([x]) for x in values])
+    assert [name for name, _ in records(tmp_path / "run.jsonl")[1]["culprits"]] == [
+        "30",
+        "29",
+        "28",
+    ]
+
+
+MISHAPS = {
+    "folder removed": (lambda path: shutil.rmtree(path.parent), []),
+    "file removed": (os.remove, []),
+    "emptied": (lambda path: path.write_text(""), []),
+    "emptied by echo": (lambda path: path.write_text("\n"), []),
+    "cut": (lambda path: os.truncate(path, path.stat().st_size - 5), [0]),
+    "replaced": (lambda path: os.replace(shutil.copy(path, f"{path}~"), path), [0, 1]),
+}
+
+
+@pytest.mark.parametrize("name", MISHAPS)
+def test_the_log_goes_on_after_a_mishap_with_one_warning(tmp_path, name):
+    path, (mishap, left) = tmp_path / "logs" / "run.jsonl", MISHAPS[name]
+    clipper = Clipper([], log=path)
+    clip(clipper), clip(clipper)
+    mishap(path)
+    with pytest.warns(RuntimeWarning, match="may lack the steps before 2") as caught:
+        clip(clipper), clip(clipper)
+    clip(Clipper([], log=path))  # the next start
+    assert len(caught) == 1 and steps_with(path, "step") == [*left, 2, 3, 0]
+
+
+def test_a_file_that_takes_the_logs_place_is_left_alone(tmp_path):
+    path = tmp_path / "run.jsonl"
+    clip(clipper := Clipper([], log=path))
+    path.write_text("notes")
+    with pytest.warns(RuntimeWarning, match="not a gradclip log") as caught:
+        clip(clipper), clip(clipper)
+    assert (len(caught), path.read_text()) == (1, "notes")
+
+
+def test_a_second_process_is_told_and_keeps_out_until_the_first_is_done(tmp_path):
+    path = tmp_path / "run.jsonl"
+    code = (
+        "import sys, numpy, gradclip.numpy as g\n"
+        "clipper = g.Clipper([], log=sys.argv[1])\n"
+        "for _ in sys.stdin: print(clipper.clip([numpy.ones(1)]).step, flush=True)"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    second = Clipper([], log=path)
+    with subprocess.Popen([sys.executable, "-c", code, path], **pipes) as first:
+        first.stdin.write(b"\n"), first.stdout.readline()
+        with pytest.warns(RuntimeWarning, match="another process is writing it") as caught:
+            clip(second), clip(second)
+        first.stdin.write(b"\n")
+    clip(second)
+    assert len(caught) == 1
+    assert [(x["step"], x["norm"]) for x in records(path) if "step" in x] == [
+        (0, 1),
+        (1, 1),
+        (2, 5),
+    ]

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from gradclip._core import short_paths
 from gradclip._core import state as states
 from gradclip._core.backend import Backend
-from gradclip._core.log import RunLog, _is_first_rank
+from gradclip._core.log import RunLog, checked_values, keep_array
 from gradclip._core.options import Guard, LogPath
 from gradclip._core.plan import Plan, Result, check_selections
 from gradclip._core.report import Report
@@ -30,9 +29,8 @@ class Ledger:
         self.rules, self.guard = as_rules(rules), guard
         if log is None and log_every is not None:
             raise ValueError(f"log_every={log_every!r} has no effect without log=. Give a path.")
-        self.listeners: list[Listener] = []
-        if log is not None:
-            self.listeners.append(partial(_write, RunLog(log, every=log_every)))
+        self.log = None if log is None else RunLog(log, every=log_every)
+        self.listeners: list[Listener] = [] if self.log is None else [self.log._record]
         self.plan = Plan(self.rules, [], guard)
         self.is_bound = False
         self.report: Report | None = None
@@ -68,11 +66,18 @@ class Ledger:
 
     def accept(self, result: Result, present: Sequence[Any] | None) -> Report:
         """Take the step into the state. Under `nonfinite="raise"`, raise and keep the state."""
-        report = self.report = Report(HOST, self.plan.context, result.outcome, present)
+        report = Report(HOST, self.plan.context, result.outcome, present)
+        self.begin(report)
         if result.outcome.nonfinite_in_a_row and self.guard.nonfinite == "raise":
             self.announce(report)
         self.state, self.steps = result.state, result.outcome.step + 1
         return report
+
+    def begin(self, report: Report) -> None:
+        """Make `report` the last one. It gets the values that were recorded for its step."""
+        self.report = report
+        if self.log is not None:
+            self.log._begin(report)
 
     def announce(self, *reports: Report) -> None:
         """Tell the listeners, then warn or raise. It comes last, so an error finds all done."""
@@ -105,15 +110,11 @@ class Ledger:
         return vars(self) | {"backlog": None}
 
 
-def _write(log: RunLog, report: Report) -> None:
-    if _is_first_rank(report):
-        log._record(report)
-
-
 class Stateful:
     """What users see of a Ledger, in every eager face."""
 
     _ledger: Ledger
+    _keep = staticmethod(keep_array)
 
     @property
     def report(self) -> Report | None:
@@ -131,6 +132,25 @@ class Stateful:
             epoch = checks.number("epoch", epoch, "a number from 0 up", lambda x: 0 <= x < math.inf)
             epoch = int(epoch) if epoch.is_integer() else epoch
         self._ledger.epoch = epoch
+
+    def record(self, /, **values: Any) -> None:
+        """Keep `values`, such as `loss=loss`, for the next step's record, if there is a `log=`.
+
+        Each is a number, or a tensor of one element, which is copied without its graph and without
+        a wait for its device. Of two values of one name, the later counts.
+
+        >>> import numpy as np
+        >>> from gradclip.numpy import Clipper
+        >>> clipper = Clipper([], log=lambda metrics, step: print(step, metrics["loss"]))
+        >>> clipper.record(loss=2.5)
+        >>> report = clipper.clip([np.ones(2)])
+        0 2.5
+        """
+        log = self._ledger.log
+        if log is None:
+            checked_values(values, lambda _: 0.0)
+        else:
+            log._kept |= checked_values(values, self._keep)
 
     def state_dict(self) -> dict[str, Any]:
         """The step, the epoch and each rule's history, as data that JSON can hold."""

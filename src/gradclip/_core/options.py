@@ -1,13 +1,13 @@
 """The options that every face takes beside `rules`."""
 
-import os
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from gradclip._rules import checks
 
 NonFinite: TypeAlias = Literal["skip", "raise", "zero"]
-LogPath: TypeAlias = "str | os.PathLike[str] | None"
+LogPath: TypeAlias = Any
+"""A path, a TensorBoard writer, a W&B run, a function of (metrics, step), or a list of these."""
 
 MAX_SKIPS = 100
 

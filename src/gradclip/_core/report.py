@@ -72,7 +72,8 @@ class Report:
     {'w': 0.2}
     """
 
-    __slots__ = ("_context", "_explanation", "_outcome", "_present", "_update", "_xp")
+    __slots__ = ("_context", "_explanation", "_outcome", "_present", "_update", "_values", "_xp")
+    _values: dict[str, Any]  # what the log is to keep beside this step
 
     def __init__(
         self, xp: Namespace, context: Context, outcome: Outcome, present: Sequence[Any] | None

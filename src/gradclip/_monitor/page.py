@@ -143,7 +143,9 @@ def _names(runs: Sequence[Run]) -> list[str]:
 
 def _card(title: str, body: str, hint: str = "", tools: str = "") -> str:
     hint = hint and f'<p class="hint">{hint}</p>'
-    top = f'<div class="top"><div><h2>{title}</h2>{hint}</div><div class="tools">{tools}</div></div>'
+    top = (
+        f'<div class="top"><div><h2>{title}</h2>{hint}</div><div class="tools">{tools}</div></div>'
+    )
     return f'<div class="card">{top}{body}</div>'
 
 

@@ -7,19 +7,22 @@ from typing import Any
 
 import keras
 
+from gradclip._core.dashboards import Tally
 from gradclip._core.log import RunLog
 from gradclip._core.options import LogPath
 from gradclip._core.report import Report
 from gradclip.keras._wrapping import find, report
 
 _METRICS = ("grad/norm", "grad/norm_after", "grad/clipped", "grad/skipped")
+_RESOLVED = 1e-5  # a loss below this share of the epoch's float32 sum has under two true digits
 
 
 class ReportCallback(keras.callbacks.Callback):
     """Shows what clipping did, warns of NaN and inf, supplies the epoch, and can write a log.
 
-    Like Keras' own metrics, its figures are means over the epoch so far. List it ahead of the
-    callbacks that are to see them, such as `CSVLogger` and `TensorBoard`.
+    A batch's figures are its own, and an epoch's are means. The largest norm and the counts run
+    over the epoch so far. List it ahead of the callbacks that are to see them, such as `CSVLogger`
+    and `TensorBoard`. `log` and `log_every` are as `path` and `every` in `gradclip.RunLog`.
 
     >>> import keras, numpy as np
     >>> from gradclip import GlobalNorm
@@ -39,6 +42,9 @@ class ReportCallback(keras.callbacks.Callback):
         self._report: Report | None = None
         self._sums: dict[str, float] = defaultdict(float)
         self._counts: Counter[str] = Counter()
+        self._tally = Tally()
+        self._rate = math.nan
+        self._losses = 0.0, 0.0  # the epoch's sum and count at the last update
 
     @property
     def report(self) -> Report | None:
@@ -58,14 +64,19 @@ class ReportCallback(keras.callbacks.Callback):
         find(self.model.optimizer).epoch = epoch
         self._sums.clear()
         self._counts.clear()
+        self._tally, self._losses = Tally(), (0.0, 0.0)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._log is not None:  # after the update, a schedule gives the next one's rate
+            self._rate = _read(find(self.model.optimizer).learning_rate)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         last = report(self.model.optimizer)
         # A micro-batch, or an overflow that a loss scaler caught, leaves the Report as it was.
         if last is not None and (self._report is None or last.step != self._report.step):
-            self._take(last)
-        if logs is not None and self._counts:
-            logs.update(self._means())
+            self._take(last, logs or {})
+        if logs is not None and last is not None and self._counts:
+            logs.update(last.metrics() | self._tally.metrics())
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         optimizer = self.model.optimizer
@@ -77,14 +88,15 @@ class ReportCallback(keras.callbacks.Callback):
                 stacklevel=2,
             )
         if logs is not None:
-            logs.update(self._means())
+            logs.update(self._means() | self._tally.metrics())
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._log is not None:
             self._log.close()
 
-    def _take(self, last: Report) -> None:
+    def _take(self, last: Report, logs: dict[str, Any]) -> None:
         self._report = last
+        self._tally(last)
         for key, value in last.metrics().items():
             if math.isfinite(value) and not (last.skipped and key == "grad/norm_after"):
                 self._sums[key] += value
@@ -92,7 +104,23 @@ class ReportCallback(keras.callbacks.Callback):
         if self._log is None:
             last.check()
         else:
-            self._log.write(last)
+            self._log.write(last, lr=self._rate, **self._loss(logs))
+
+    def _loss(self, logs: dict[str, Any]) -> dict[str, float]:
+        """Keras shows a mean over the epoch, so an update's own loss is what that sum gained."""
+        means = [x for x in self.model.metrics if x.name == "loss" and hasattr(x, "total")]
+        total, count = (sum(_read(getattr(x, k)) for x in means) for k in ("total", "count"))
+        if not count:  # a train_step of one's own
+            return {"loss": logs["loss"]} if "loss" in logs else {}
+        (before, counted), self._losses = self._losses, (total, count)
+        if count <= counted or not math.isfinite(before):
+            return {}
+        lost = abs(total - before) < _RESOLVED * abs(before)
+        return {} if lost else {"loss": (total - before) / (count - counted)}
 
     def _means(self) -> dict[str, float]:
         return {key: self._sums[key] / (self._counts[key] or math.nan) for key in _METRICS}
+
+
+def _read(value: Any) -> float:
+    return float(keras.ops.convert_to_numpy(value))

@@ -165,6 +165,8 @@ class Trainer(Stateful, gluon.Trainer):
                 f"rescale_grad / batch_size must be a finite number above 0, but is {rescale!r}. "
                 "To climb the gradient, negate the loss instead."
             )
+        if (log := self._ledger.log) is not None:
+            log._rate, log._kvstore = self._next_rate(), self._kvstore
         params = self._trained()
         grads = [param and param.list_grad()[0] for param in params]
         result = self._ledger.decide(backend := self._open(params, grads), 1 / float(rescale))
@@ -177,10 +179,13 @@ class Trainer(Stateful, gluon.Trainer):
                 backend.scale(*result.scale.pair(HOST))
             if len(self._contexts) > 1 and (report.clipped or report.nonfinite):
                 _share(params)
-        if getattr(self._kvstore, "rank", 0):  # only the first worker logs
-            self._ledger.listeners.clear()
         self._ledger.announce(report)
         return report.skipped
+
+    def _next_rate(self) -> float:
+        """Gluon counts an update before it asks the schedule, and asking can move a schedule on."""
+        optimizer, schedule = self.optimizer, copy.copy(self.optimizer.lr_scheduler)
+        return float(optimizer.lr if schedule is None else schedule(optimizer.num_update + 1))
 
     def _trained(self) -> list[Any]:
         """Each entry's Parameter, or `None` if that is frozen or backward did not reach it."""

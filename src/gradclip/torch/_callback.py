@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from gradclip._core.dashboards import Tally
 from gradclip._core.ledger import Ledger
 from gradclip._core.options import Guard, LogPath, NonFinite
 from gradclip._core.report import Report
@@ -46,18 +48,22 @@ class Attacher:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is for another process or trial, which has an optimizer of its own."""
-        return vars(self) | {"_clipper": None, "_sent": None}
+        return vars(self) | {"_clipper": None, "_sent": None, "_loss": None}
 
     def _forget(self) -> None:
         self._clipper: AttachedClipper | None = None
         self._sent: Report | None = None
+        self._tally = Tally()
+        self._loss: Tensor | None = None  # of the micro-batches so far
 
     def _attach(
         self, optimizer: Any, model: nn.Module | None, saved: Mapping[str, Any] | None
     ) -> AttachedClipper:
         """`saved` serves where the optimizer brings no state, as after a sharded checkpoint."""
         self._detach()
+        self._loss = None  # a run that raised may have left one
         clipper = self._clipper = attach(optimizer, self._rules, model=model, **self._options)
+        clipper._ledger.listeners.append(self._tally)
         if saved and clipper.state_dict()["step"] == 0:
             clipper.load_state_dict(saved)
         return clipper
@@ -67,11 +73,21 @@ class Attacher:
         if self._clipper is not None:
             self._clipper.detach()
 
+    def _add_loss(self, loss: Tensor) -> None:
+        """Trainers divide a micro-batch's loss by their number, so the sum is the step's."""
+        if self._clipper is not None:
+            part = loss.detach().to(torch.promote_types(loss.dtype, torch.float32)).sum()
+            self._loss = part if self._loss is None else self._loss + part
+            self._clipper.record(loss=self._loss)
+
     def _unsent_metrics(self) -> dict[str, float]:
         """Reading them waits for the device, so ask only when a logger is about to write."""
+        if self._clipper is not None:
+            self._clipper._ledger.catch_up()
         report, sent = self.report, self._sent
         self._sent = report
-        return {} if report is None or report is sent else report.metrics()
+        last = {} if report is None or report is sent else report.metrics()
+        return last | self._tally.take()
 
 
 def deepspeed_refusal() -> RuntimeError:

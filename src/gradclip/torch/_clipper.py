@@ -13,6 +13,7 @@ from gradclip.torch._appliers import ByHand
 from gradclip.torch._names import Params
 from gradclip.torch._sources import ListSource, ModuleSource
 from gradclip.torch._step import Step
+from gradclip.torch._values import keep_tensor
 
 
 class Clipper(Stateful):
@@ -28,6 +29,8 @@ class Clipper(Stateful):
     >>> Clipper(model, GlobalNorm(1.0)).clip().norms, model.weight.grad
     ({'weight': 5.0}, tensor([[0.6000, 0.8000]]))
     """
+
+    _keep = staticmethod(keep_tensor)
 
     def __init__(
         self,

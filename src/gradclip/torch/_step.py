@@ -7,6 +7,7 @@ from gradclip.torch._appliers import Applier
 from gradclip.torch._device.deciding import decide_and_wait, decide_without_waiting
 from gradclip.torch._device.transfer import Backlog
 from gradclip.torch._sources import Source
+from gradclip.torch._values import rate_of
 
 
 class Step:
@@ -25,6 +26,8 @@ class Step:
 
         # Find the gradients. The backend measures them, and reduces over ranks, when it is asked.
         backend, present, found_inf = source.open(ledger, found_inf)
+        if ledger.log is not None:
+            ledger.log._rate = rate_of(getattr(source, "optimizer", None))
 
         # Decide.
         if backend.xp.eager:

@@ -85,7 +85,7 @@ def decide_without_waiting(
         report.transfer.send()
         report.follow(ledger.report)
         backlog.reports.append(report)
-    ledger.report = report
+    ledger.begin(report)
     return step.scale, step.skipped if overflowed is False else step.skipped | overflowed
 
 
@@ -119,7 +119,7 @@ def _limits(ledger: Ledger, xp: Namespace) -> list[Array]:
 
 
 def _prepare_capture(ledger: Ledger, backlog: Backlog, xp: Namespace) -> None:
-    if ledger.listeners:
+    if ledger.log is not None:
         raise RuntimeError(
             "log= cannot work in a CUDA graph, whose replays run no Python. Leave it out, and "
             "after each replay call gradclip.RunLog(path).write(clipper.report)."

@@ -1,0 +1,116 @@
+"""Live dashboards, and the counts that keep a sampled one from hiding a spike or a skip."""
+
+import logging
+import math
+import sys
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from gradclip._core.report import Report
+from gradclip._core.spikes import WINDOW, is_spike
+from gradclip._rules.checks import warn
+
+_WANDB_STEP = "gradclip_step"
+
+
+class Tally:
+    """A listener that keeps the largest finite norm, and counts, until they are taken."""
+
+    def __init__(self) -> None:
+        self.largest, self.clipped, self.skipped, self.steps = math.nan, 0, 0, 0
+
+    def __call__(self, report: Report) -> None:
+        if (norm := report.norm) < math.inf and not norm < self.largest:
+            self.largest = norm
+        self.clipped += report.clipped
+        self.skipped += report.skipped
+        self.steps += 1
+
+    def metrics(self) -> dict[str, float]:
+        found = {
+            "grad/norm_max": self.largest,
+            "grad/clipped_steps": float(self.clipped),
+            "grad/skipped_steps": float(self.skipped),
+            "grad/steps": float(self.steps),
+        }
+        return found if self.steps else {}
+
+    def take(self) -> dict[str, float]:
+        found = self.metrics()
+        Tally.__init__(self)
+        return found
+
+
+class Dashboard:
+    """Sends every step, or else one in `every` and each spike and skip, with a Tally."""
+
+    def __init__(self, target: Any, every: int | None) -> None:
+        self._send, self._every = _sender(target), every
+        self._name = getattr(target, "__name__", type(target).__name__)
+        self._tally = Tally()
+        self._norms: deque[float] = deque(maxlen=WINDOW)
+        self._last = -1  # the step heard last
+        self._warned = False
+
+    def __call__(self, report: Report, values: dict[str, float]) -> None:
+        step, norm, every = report.step, report.norm, self._every or 1
+        marks = {"grad/spike": norm} if is_spike(norm, self._norms) else {}
+        marks |= {"grad/skip": 1.0} if report.skipped else {}
+        if 0 < norm < math.inf:
+            self._norms.append(norm)
+        if every > 1:
+            self._tally(report)
+        last, self._last = self._last, step
+        if marks or step // every != last // every or step <= last:
+            try:
+                self._send(values | report.metrics() | self._tally.take(), step, marks)
+            except Exception as error:  # a dashboard that is down must not end the run
+                warned, self._warned = self._warned, True
+                if not warned:
+                    warn(
+                        f"gradclip cannot send step {step} to {self._name}: {error!r}. Training "
+                        "goes on, and it will lack the steps that cannot be sent.",
+                        RuntimeWarning,
+                    )
+
+
+def _sender(target: Any) -> Callable[[dict[str, float], int, dict[str, float]], Any]:
+    """Targets are told by their methods, so that no library is imported."""
+    if hasattr(target, "add_scalar") or hasattr(target, "as_default"):
+        # TensorBoard keeps a random 1,000 points of a chart, so rare steps get charts of their own.
+        return lambda metrics, step, marks: _to_tensorboard(target, metrics | marks, step)
+    if callable(getattr(target, "log", None)) and not isinstance(target, logging.Logger):
+        return _Wandb(target)
+    if callable(target):
+        return lambda metrics, step, _: target(metrics, step)
+    raise TypeError(
+        "log must be a path such as 'run.jsonl', a TensorBoard SummaryWriter, a W&B run, a "
+        f"function of (metrics, step), or a list of these, but got {target!r}."
+    )
+
+
+def _to_tensorboard(writer: Any, metrics: dict[str, float], step: int) -> None:
+    for key, value in metrics.items():
+        if hasattr(writer, "add_scalar"):
+            writer.add_scalar(key, value, step)
+        else:
+            with writer.as_default():
+                sys.modules["tensorflow"].summary.scalar(key, value, step)
+
+
+class _Wandb:
+    """A run drops any row behind its own counter, which the script's calls of `log` move too.
+
+    So each step joins the row that is open, and leaves it open, and its charts have their own axis.
+    """
+
+    def __init__(self, run: Any) -> None:
+        self._run, self._row = run, -1
+
+    def __call__(self, metrics: dict[str, float], step: int, _: object) -> None:
+        if self._row < 0 and hasattr(self._run, "define_metric"):
+            for charts in ("grad/*", "update/*"):
+                self._run.define_metric(charts, step_metric=_WANDB_STEP)
+        self._row = max(step, self._row + 1, getattr(self._run, "step", 0))
+        self._run.log(metrics | {_WANDB_STEP: step}, step=self._row)
