@@ -98,8 +98,7 @@ class ClipCallback(Attacher, TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         if logs and "loss" in logs and (metrics := self._unsent_metrics()):
-            if "grad/norm" in metrics:
-                metrics["grad_norm"] = metrics["grad/norm"]  # the name that dashboards know
+            metrics["grad_norm"] = metrics["grad/norm"]  # the name that dashboards know
             for record in (logs, *state.log_history[-1:]):
                 record.update(metrics)
 

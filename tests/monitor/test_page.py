@@ -247,9 +247,10 @@ def test_a_shared_row_of_the_heat_map_names_the_tensor_that_spiked(show, driver,
 
 
 def test_a_comparison_flags_dead_and_blown_up_runs_on_the_first_screen(show, driver, train):
+    sound = train([0.5] * 300 + [math.nan] + [0.5] * 349, name="sound.jsonl")
     dead = train([0.1] * 600 + [math.nan] * 50, name="dead.jsonl")
     blown = train([0.1] * 500 + [0.1 * 1.1**i for i in range(150)], [], name="blown.jsonl")
-    show(train([0.5] * 650, name="sound.jsonl"), dead, blown, width=360, height=640)
+    show(sound, dead, blown, width=360, height=640)
     first, second = find(driver, ".flagged li")
     assert re.match("dead.jsonl: .*NaN.*600", first.text) and "blown.jsonl" in second.text
     assert second.rect["y"] + second.rect["height"] < 640

@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradclip._core.dashboards import Dashboard
-from gradclip._core.log_file import VERSION as VERSION
 from gradclip._core.log_file import LogFile, checked_path
 from gradclip._core.options import LogPath
 from gradclip._core.report import Report

@@ -13,7 +13,7 @@ from pathlib import Path
 from gradclip._core.display import printable
 from gradclip._monitor import summary
 from gradclip._monitor.charts import chart_data, label
-from gradclip._monitor.findings import findings, trouble
+from gradclip._monitor.findings import findings
 from gradclip._monitor.run import InputError, Run
 from gradclip._monitor.wording import count, number, percent, shorten
 from gradclip._rules.selection import numbered
@@ -189,14 +189,14 @@ def _comparison(runs: Sequence[Run], names: Sequence[str]) -> str:
     rows, flagged = [], ""
     for index, run in enumerate(runs):
         found, steps = summary.figures_of(run), len(run.steps)
-        name, flag = _text(shorten(names[index])), _text(trouble(run) or "")
+        name, flag = _text(shorten(names[index])), _text(_trouble(run))
         flagged += flag and f'<li class="bad"><b>{name}:</b> {flag}</li>'
         rows.append(
             [
-                _dot(index) + name + (flag and f' <span class="badge">{flag}</span>'),
+                _dot(index) + name + (flag and ' <span class="badge">in trouble</span>'),
                 f"<code>{_text(summary.rules_text(run))}</code>" if run.rules else "",
                 f"{steps:,}",
-                "–" if found["clipped"] is None else percent(found["clipped"], steps),
+                "–" if found["clipped"] is None else percent(found["clipped"], run.covered),
                 "–" if found["skipped"] is None else f"{found['skipped']:,}",
                 f"{run.spikes.sum():,}",
                 number(found["median_norm"]),
@@ -215,6 +215,15 @@ def _comparison(runs: Sequence[Run], names: Sequence[str]) -> str:
         + _card("Gradient norm" + " and loss" * ("Loss" in sides), body, _ZOOM_HINT, tools)
         + f'<nav class="tabs" aria-label="The run shown below">{tabs}</nav>'
     )
+
+
+def _trouble(run: Run) -> str:
+    """What makes a run's figures mislead. A rare NaN that was skipped does not."""
+    broken = run.nonfinite
+    rare = broken.mean() <= 0.01 and not broken[-1]
+    handled = rare and run.skipped is not None and run.skipped[broken].all()
+    claims = [x.claim for x in findings(run) if x.level == "bad"]
+    return " ".join(f"{x}." for x in claims if not (handled and x.startswith("NaN or inf")))
 
 
 def _section(index: int, run: Run, heat: bool, thinned: bool) -> str:
@@ -273,7 +282,8 @@ def _tiles(run: Run) -> Iterator[str]:
     if found["clipped"] is None:
         tiles.append(("Clipped", "–", "not in this log"))
     else:
-        tiles.append(("Clipped", percent(found["clipped"], steps), count(found["clipped"], "step")))
+        share = percent(found["clipped"], run.covered)
+        tiles.append(("Clipped", share, count(found["clipped"], "step")))
     broken = int(run.nonfinite.sum())
     if found["skipped"] is None:
         tiles.append(("NaN or inf", f"{broken:,}", f"{percent(broken, steps)} of steps"))
@@ -285,9 +295,10 @@ def _tiles(run: Run) -> Iterator[str]:
     tiles.append(("Spikes", f"{run.spikes.sum():,}", first))
     if run.finite.any():
         high = summary.percentiles(run.norms[run.finite], [90])[0]
-        top = run.steps[(run.norms == found["max_norm"]).argmax()]
+        rows = run.norms == found["max_norm"]
+        top = f"at step {run.steps[rows.argmax()]:,}" if rows.any() else "between logged steps"
         tiles.append(("Median norm", number(found["median_norm"]), f"90% below {number(high)}"))
-        tiles.append(("Largest norm", number(found["max_norm"]), f"at step {top:,}"))
+        tiles.append(("Largest norm", number(found["max_norm"]), top))
     for name, value, more in tiles:
         yield f"<div><dt>{name}</dt><dd><b>{_text(value)}</b><span>{more}</span></dd></div>"
 

@@ -86,8 +86,7 @@ class Attacher:
             self._clipper._ledger.catch_up()
         report, sent = self.report, self._sent
         self._sent = report
-        last = {} if report is None or report is sent else report.metrics()
-        return last | self._tally.take()
+        return {} if report is None or report is sent else report.metrics() | self._tally.take()
 
 
 def deepspeed_refusal() -> RuntimeError:

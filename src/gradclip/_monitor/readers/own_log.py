@@ -1,4 +1,4 @@
-"""Reads gradclip's own log, which _core/log.py writes.
+"""Reads gradclip's own log, which _core/log_file.py writes.
 
 The first pass keeps a few numbers for each step. The norms of the tensors can fill gigabytes, so
 they stay in the file, and a second pass fetches those that are wanted.
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from gradclip._core.log import VERSION
+from gradclip._core.log_file import VERSION
 from gradclip._monitor.readers.source import Source
 from gradclip._monitor.run import MAX_STEP, Detail, Run, Series, Tensors, latest, repeats_note
 from gradclip._monitor.wording import quoted
