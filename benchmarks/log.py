@@ -1,4 +1,7 @@
-"""What the run log costs: a clip with and without it, and the commands on a million steps."""
+"""What the run log costs: a clip with and without it, and the commands on a million steps.
+
+`--long` adds a console log of ten million lines, which takes 3 GB of disk.
+"""
 
 import os
 import statistics
@@ -93,11 +96,31 @@ def command_rows(folder: Path) -> Iterator[list[str]]:
         yield [f"{steps:,}", shown[0], *map(duration, times), *shown[1:]]
 
 
+def console_rows(folder: Path, sizes: list[int]) -> Iterator[list[str]]:
+    """Every line holds a step, in the style of Megatron, which is among the wordiest."""
+    norms, log = np.random.default_rng(0).lognormal(0, 0.6, 1000), folder / "console.log"
+    rests = [
+        "/10000000 | consumed samples: 1024 | elapsed time per iteration (ms): 1449.6 | learning "
+        f"rate: 1.875E-05 | global batch size: 1024 | lm loss: {2 + norm / 9:E} | loss scale: 12.0 "
+        f"| grad norm: {norm:.3f} | number of skipped iterations: 0 | number of nan iterations: 0\n"
+        for norm in norms
+    ]
+    for lines in sizes:
+        with log.open("w") as file:
+            file.writelines(f" iteration {step:8}{rests[step % 1000]}" for step in range(lines))
+        seconds, peak = command("summary", log)
+        size = os.path.getsize(log)
+        yield [f"{lines:,}", f"{size / 1e6:,.0f} MB", duration(seconds), f"{peak / 1e6:,.0f} MB"]
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         header = ["Steps", "Log", "summary", "report", "replay"]
         header += ["Memory, summary", "Memory, report", "Page"]
         print_table(header, command_rows(Path(name)))
+        print()
+        sizes = [100_000, 1_000_000] + [10_000_000] * ("--long" in sys.argv)
+        print_table(["Console lines", "Log", "summary", "Memory"], console_rows(Path(name), sizes))
         print()
         print_table(["resnet50", "No log", "With log=", "Cost"], clip_rows(Path(name)))
 

@@ -51,6 +51,8 @@ STYLES = {
     "the step last": "grad norm: {n}\nstep {s}, loss {x}",
     "a box": "-----\n| step      | {s} |\n| grad_norm | {n} |\n| loss      | {x} |\n-----",
     "every rank": "[rank1]: step={s} loss=8 grad_norm=7\n[rank0]: step={s} loss={x} grad_norm={n}",
+    "numbers that are no ranks": "{e}: step {s} loss {x} grad_norm {n} rank {i}",
+    "OLMo": "INFO [step={s}/9000]\n    optim/total_grad_norm={n:,}\n    train/CrossEntropyLoss={x}",
     "before and after": "step {s} loss {x} grad norm (pre-clip): {n}, clipped grad norm: 1.0",
     "each layer too": "step {s} loss {x} total grad norm {n}" + "\n fc.weight grad norm 7" * 5,
 }
@@ -63,7 +65,7 @@ def printed(style):
 
 
 @pytest.mark.parametrize(
-    "above", ["", SETTINGS, '{\n  "seed": 1\n}\n' + "loading\n" * 40_000], ids=len
+    "above", ["", SETTINGS, '{\n  "seed": 1\n}\n' + ("loading " * 20 + "\n") * 2000], ids=len
 )
 @pytest.mark.parametrize("style", STYLES)
 def test_steps_norms_and_losses(save, style, above):

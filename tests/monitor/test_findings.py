@@ -115,7 +115,8 @@ def test_counts_between_logged_steps(cli, save):
     names += ("skipped_steps", "steps")
     rows = [(0.5, 0.5, 0, 0, 4e5, 2, 1, 10), (0.25, 0.25, 0, 0, 0.75, 0, 0, 10)]
     history = [
-        {"step": 10 * (i + 1)} | {f"grad/{k}": x for k, x in zip(names, row, strict=True)}
+        {"step": 10 * (i + 1), "max_grad_norm": 0}
+        | {f"grad/{k}": x for k, x in zip(names, row, strict=True)}
         for i, row in enumerate(rows)
     ]
     path = save(json.dumps({"log_history": history}))
@@ -126,6 +127,7 @@ def test_counts_between_logged_steps(cli, save):
         4e5,
         1,
     )
+    assert "at a limit" not in text
     assert "Clipped 2 (10%) Skipped 1 (5%)" in text and "the first by step 10" in text
 
 

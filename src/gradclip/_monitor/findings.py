@@ -43,7 +43,10 @@ def findings(run: Run) -> list[Finding]:
         meaning = f"no logged norm is above {SPIKE:g} times those around it."
         if len(run.steps) < _ENOUGH:
             meaning = "but the log is too short to show a trend."
-        found.append(Finding("good", "No spikes, NaN or inf", meaning))
+        meaning += " The log does not say how many steps lie between its rows." * run.numbered
+        found.append(
+            Finding("advice" if run.numbered else "good", "No spikes, NaN or inf", meaning)
+        )
     return found + list(_limit(run))
 
 

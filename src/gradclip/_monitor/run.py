@@ -80,6 +80,8 @@ class Run:
     reached: int = MAX_STEP
     """The step written last. Any after it are left from before a resume."""
     column: str | None = None
+    numbered: bool = False
+    """Whether the steps are only the numbers of the rows."""
     order: float = 2.0
     notes: list[str] = field(default_factory=list)
     """Whatever the reader assumed or passed over."""

@@ -115,9 +115,9 @@ def _facts(run: Run, blocks: bool) -> Iterator[list[str]]:
     if run.rules:
         yield ["Rules", summary.rules_text(run)]
     yield ["Steps", f"{steps:,} ({summary.span(run)})"]
-    yield ["Clipped", summary.share(found["clipped"], run.covered)]
-    yield ["Skipped", summary.share(found["skipped"], run.covered)]
     scope = " of the logged steps" * (run.interval > 1)
+    for label, amount in (("Clipped", found["clipped"]), ("Skipped", found["skipped"])):
+        yield [label, summary.share(amount, run.covered) + scope * (amount == 0 and not run.totals)]
     yield ["NaN or inf", summary.share(int(run.nonfinite.sum()), steps) + scope]
     if run.finite.any():
         high = map(number, summary.percentiles(run.norms[run.finite], [90, 99]))

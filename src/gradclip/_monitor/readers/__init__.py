@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from itertools import groupby
 
 from gradclip._monitor.readers import console, foreign, own_log, records, tables
 from gradclip._monitor.readers.cells import Sheet
@@ -50,7 +51,7 @@ def _open(path: str, asked: Sequence[str]) -> tuple[Source, Sheet | None]:
     for pattern in _IN_A_FOLDER if os.path.isdir(path) else ():
         found = sorted(glob.glob(os.path.join(glob.escape(path), pattern), recursive=True))
         if found and pattern == _EVENTS:
-            return _events(found, path, asked)
+            return _events(sorted(found, key=os.path.split), path, asked)
         if found and pattern.startswith("checkpoint"):  # each holds the whole history so far
             found = [max(found, key=lambda x: int("0" + re.findall(r"checkpoint-(\d*)", x)[-1]))]
         if len(found) > 1:
@@ -65,10 +66,7 @@ def _open(path: str, asked: Sequence[str]) -> tuple[Source, Sheet | None]:
 
 def _events(files: list[str], path: str, asked: Sequence[str]) -> tuple[Source, Sheet]:
     """The files of one folder are one run, resumed. Their names start with the time."""
-    found = [
-        Events(Source(folder), [x for x in files if os.path.dirname(x) == folder])
-        for folder in dict.fromkeys(map(os.path.dirname, files))
-    ]
+    found = [Events(Source(x), list(group)) for x, group in groupby(files, os.path.dirname)]
     runs = [x for x in found if any(is_wanted(name, asked) for name in x.names)]
     runs = [x for x in runs if os.path.basename(x.source.path) != "validation"] or runs  # Keras
     if len(runs) > 1:

@@ -145,17 +145,13 @@ def _norm(names: Sequence[str]) -> str:
         if len(likely) == 1:
             return likely[0]
     if found:
-        raise InputError(
-            f"it is ambiguous which column holds the gradient norm: {listed(found)}. "
-            "Choose one with --column NAME."
-        )
+        problem = f"it is ambiguous which column holds the gradient norm: {listed(found)}."
+        raise InputError(f"{problem} Choose one with --column NAME.")
     spelt = set(map(words, names))  # TensorBoard's export, unless a tag shows it holds many things
     if spelt >= {"wall time", "step", "value"} and not spelt & {"tag", "metric", "key", "name"}:
         return named(names, "value")[0]
-    raise InputError(
-        f"no column holds the gradient norm. The columns are {listed(names, 20)}. "
-        "If it is one of them, name it with --column NAME."
-    )
+    problem = f"no column holds the gradient norm. The columns are {listed(names, 20)}."
+    raise InputError(f"{problem} If it is one of them, name it with --column NAME.")
 
 
 def _asked(names: Sequence[str], wanted: str, option: str) -> str:

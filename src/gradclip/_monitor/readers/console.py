@@ -8,7 +8,7 @@ import bisect
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import compress, count
+from itertools import compress, count, groupby
 
 from gradclip._monitor.readers.cells import Cells, Sheet
 from gradclip._monitor.readers.columns import COUNTER, is_step, is_total, is_wanted, words
@@ -30,7 +30,7 @@ _UNNAMED = {
     "[epoch]": re.compile(r"\[ *(\d+)(?:/\d+)?\] *\[ *\d+/()"),
 }
 _OTHERS = ("max", "val", "eval", "valid", "validation", "test")  # "val loss" is not "loss"
-_RANK = re.compile(r"(?:\brank[ :=_]?|\[default|\[\d+,(?=\d+\]<)|^ *(?=\d+: ))(\d+)", re.I)
+_RANK = re.compile(r"(?:(?:^|[\[(])rank[ :=_]?|\[default|\[\d+,(?=\d+\]<)|^ *(?=\d+: ))(\d+)", re.I)
 _RECORDS, _TRIES, _NEARBY = 2000, 100_000, 100
 
 
@@ -58,8 +58,9 @@ class Console(Sheet):
         # A name on few lines is a setting or a warning, unless it is the sum of the other lines.
         self.names = [x for x, n in counts.items() if 2 * n > most or (n > 1 and is_total(x))]
         self.aside = [name for name in self.signs if name not in self.names]
-        ranks = {int(x[1]) for _, line, _ in records if (x := _RANK.search(line))}
-        self.rank = min(ranks) if len(ranks) > 1 else None
+        ranks = [int(x[1]) for _, line, _ in records if (x := _RANK.search(line))]
+        turns = sum(1 for _ in groupby(ranks))  # a step or an epoch before a colon never comes back
+        self.rank = min(ranks) if turns > len(set(ranks)) else None
         if self.rank is not None:
             source.note(f"Several ranks print the norm. The lines of rank {self.rank} were read.")
         if any(y.count(x) > 1 for *_, y in records[:9] for x in filter(self._is_norm, y)):

@@ -18,10 +18,8 @@ class Events(Sheet):
 
     def __init__(self, source: Source, files: Sequence[str]) -> None:
         if importlib.util.find_spec("tensorboard") is None:
-            raise source.error(
-                "TensorBoard's event files need tensorboard, which is not installed. Install it "
-                'with: pip install "gradclip[tensorboard]"'
-            )
+            remedy = 'Install it with: pip install "gradclip[tensorboard]"'
+            raise source.error(f"event files need tensorboard, which is not installed. {remedy}")
         self.source, self.files, source.unit = source, files, "row"
         self.names = [_STEP, *dict.fromkeys(tag for _, tag, _ in self._scalars(()))]
 

@@ -19,26 +19,31 @@ from gradclip._monitor.readers.source import Source
 from gradclip._monitor.run import Detail, InputError, Run, Series, Tensors, latest, repeats_note
 from gradclip._monitor.wording import count, number, quoted
 
+Found = dict[str, Pair]
+Placed = tuple[Pair | None, Pair]  # the steps if there are any, and the norms that have one
+
 _OTHER_SCALAR = re.compile(r"\b(loss|accuracy|acc|learning rate|lr|(weight|param)\w* norm)\b")
 
 
 def read(source: Source, sheet: Sheet, column: str, asked: Any = "", mark: Any = "") -> Run:
     chosen = _choose(source, sheet, column, asked)
     found = _numbers(source, sheet, chosen, sheet.settle_mark(chosen.norm, mark))
-    step, (lines, norms) = _steps(source, sheet, chosen, found, asked)
+    written, (lines, norms) = _steps(source, sheet, chosen, found, asked)
+    step = written or (lines, np.arange(len(lines), dtype=float))
     every = at(step, lines).astype(np.int64)
     kept = latest(every)
     lines, norms = lines[kept], norms[kept]
     run = Run(source.path, sheet.kind, every[kept], norms, nonfinite=~np.isfinite(norms))
-    run.column, run.order = chosen.norm, chosen.order
+    run.column, run.order, run.numbered = chosen.norm, chosen.order, not written
     run.loss, run.lr, run.update_ratio, run.update_clipped = (
         _series(found[name], step, lines, sheet.aside is not None) if name else None
         for name in chosen.series
     )
     run.tensors = _tensors({x: found[name] for name, x in chosen.tensors.items()}, lines)
-    run.limit = _stated_limit(source, [found[name] for name in chosen.limits], lines.min())
     beside = {key: x for key, x in chosen.beside.items() if np.isin(lines, found[x][0]).all()}
     _add_clipping(run, {key: at(found[name], lines) for key, name in beside.items()})
+    if run.after is None:  # gradclip's rules take the place of the trainer's limit
+        run.limit = _stated_limit(source, [found[name] for name in chosen.limits], lines.min())
     if skips := sum(found[name][1].sum() for name in chosen.skips):
         source.note(f"By its own count, the trainer skipped {skips:,.0f} of its steps.")
     run.notes += [*source.notes, *repeats_note(every, kept)]
@@ -60,17 +65,15 @@ def _choose(source: Source, sheet: Sheet, column: str, step_column: str) -> Colu
     tag = os.path.basename(source.path).rpartition("-tag-")[2]
     if not column and words(chosen.norm) == "value" and not columns.is_norm(tag):
         if other := _OTHER_SCALAR.search(words(tag)):
-            raise source.error(
-                f"its name says that this TensorBoard export holds the {other[0]}, and no gradient "
-                "norms. If it does hold them, pass --column Value."
-            )
+            problem = f"its name says that this TensorBoard export holds the {other[0]}."
+            raise source.error(f"{problem} If it holds gradient norms, pass --column Value.")
         source.note("TensorBoard does not say what it exported: 'Value' was taken as the norm.")
     if chosen.order != 2:
         source.note(f"{quoted(chosen.norm)} is the {chosen.order:g}-norm, and not the 2-norm.")
     return chosen
 
 
-def _numbers(source: Source, sheet: Sheet, chosen: Columns, mark: str | None) -> dict[str, Pair]:
+def _numbers(source: Source, sheet: Sheet, chosen: Columns, mark: str | None) -> Found:
     roles = dict.fromkeys([chosen.norm, *chosen.tensors], "norm")
     roles |= {name: "step" for name in chosen.steps if name not in roles}
     others = (*chosen.beside.values(), *chosen.series, *chosen.limits, *chosen.skips, chosen.epoch)
@@ -98,10 +101,7 @@ def _numbers(source: Source, sheet: Sheet, chosen: Columns, mark: str | None) ->
     return pairs
 
 
-def _steps(
-    source: Source, sheet: Sheet, chosen: Columns, found: dict[str, Pair], asked: str | None
-) -> tuple[Pair, Pair]:
-    """The steps, and the norms that have one. `asked` is `--step-column`."""
+def _steps(source: Source, sheet: Sheet, chosen: Columns, found: Found, asked: str) -> Placed:
     norm, likely = found[chosen.norm], {name: found[name] for name in chosen.steps}
     for name in likely if chosen.epoch else ():
         total = sheet.totals.get(name, 0)
@@ -116,7 +116,7 @@ def _steps(
             f"The file may hold several runs or tensors. Keep one, or pass --step-column {ROW} to "
             "number the rows, or --step-column NAME to let the last row of each step win."
         )
-    return step or (norm[0], np.arange(len(norm[0]), dtype=float)), norm
+    return step, norm
 
 
 def _across_epochs(source: Source, step: Pair, epoch: Pair, norm: Pair, total: int) -> Pair:
@@ -131,7 +131,7 @@ def _across_epochs(source: Source, step: Pair, epoch: Pair, norm: Pair, total: i
     return step[0], step[1] + passed * total
 
 
-def _written(source: Source, found: dict[str, Pair], norm: Pair) -> tuple[Pair | None, Pair]:
+def _written(source: Source, found: Found, norm: Pair) -> Placed:
     """The best of a table's columns, which should have a step on every row with a norm."""
     gaps = {name: np.isnan(at(column, norm[0])) for name, column in found.items()}
     name = min((x for x in gaps if not gaps[x].all()), key=lambda x: gaps[x].any(), default="")
@@ -144,7 +144,7 @@ def _written(source: Source, found: dict[str, Pair], norm: Pair) -> tuple[Pair |
     return found.get(name), norm
 
 
-def _printed(source: Source, found: dict[str, Pair], norm: Pair) -> tuple[Pair | None, Pair]:
+def _printed(source: Source, found: Found, norm: Pair) -> Placed:
     """The step that is printed with the norms, or else the most even one on the lines around."""
     for name, column in found.items():
         steps = at(column, norm[0])
@@ -211,13 +211,11 @@ def _add_clipping(run: Run, beside: dict[str, np.ndarray]) -> None:
             run.norms[rows], run.finite[rows], run.after = peaks[rows], True, None
             run.notes.append("A spike between two logged steps is shown at the later one.")
     elif peaks is not None and (peaks > run.norms * 1.001).any():
-        run.notes.append(
-            "Each row is a mean, which flattens spikes. The column that ends in MAX has the "
-            f"highest norms, up to {number(np.nanmax(peaks))}: pass it as --column."
-        )
+        remedy = f"Its MAX column goes up to {number(np.nanmax(peaks))}: pass that as --column."
+        run.notes.append(f"Each row is a mean, which flattens spikes. {remedy}")
 
 
-def _tensors(found: dict[str, Pair], lines: np.ndarray) -> Tensors | None:
+def _tensors(found: Found, lines: np.ndarray) -> Tensors | None:
     if not found:
         return None
     names = list(found)

@@ -75,10 +75,8 @@ class _Log:
 
     def add_header(self, record: dict[str, Any], number: int) -> None:
         if record[KEY] != VERSION:
-            problem = (
-                f"the log has version {quoted(record[KEY])}, and this gradclip reads {VERSION}."
-            )
-            raise self.source.error(f"{problem} Upgrade gradclip.", number)
+            versions = f"has version {quoted(record[KEY])}, and this gradclip reads {VERSION}"
+            raise self.source.error(f"the log {versions}. Upgrade gradclip.", number)
         header = str(record["rules"]), tuple(_names(record["tensors"]))
         for name in header[1]:
             self.ids.setdefault(name, len(self.ids))
