@@ -161,6 +161,53 @@ def test_allreduce_and_update_clip_once():
     assert trainer.report.step == 0
 
 
+def test_a_backward_pass_after_the_sum_is_an_error_until_it_is_summed_too():
+    net = Net(TWO)
+    trainer, before = Trainer(net, "sgd", RATE_1, rules=GlobalNorm(0.5)), weights(net)
+    backward(net, contexts=TWO)
+    trainer.allreduce_grads()
+    backward(net, seed=1, contexts=TWO)
+    with pytest.raises(ValueError, match=r"after the last backward\(\)"):
+        trainer.update(8)
+    np.testing.assert_array_equal(weights(net), before)
+    trainer.allreduce_grads()
+    trainer.update(8)
+    alone = Net()
+    wanted = run(alone, Trainer(alone, "sgd", RATE_1, rules=GlobalNorm(0.5)), [1])
+    for context in TWO:
+        np.testing.assert_allclose(weights(net, context), wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_without_a_kvstore_the_contexts_must_hold_one_sum(sparse):
+    net = Net(TWO, sparse=sparse)
+    trainer = Trainer(net, "sgd", RATE_1, kvstore=None, rules=GlobalNorm(0.5))
+    backward(net, contexts=TWO)
+    with pytest.raises(ValueError, match="give every context the sum"):
+        trainer.update(8)
+    for first, second in (param.list_grad() for param in net.collect_params().values()):
+        (first + second.as_in_context(first.context)).copyto(first).copyto(second)
+    before = weights(net)
+    trainer.update(8)
+    assert np.linalg.norm(weights(net, TWO[1]) - before) == pytest.approx(0.5, rel=1e-6)
+
+
+def test_steps_with_no_gradient_warn_once():
+    trainer = Trainer(Net(), "sgd", rules=GlobalNorm(1))
+    with pytest.warns(UserWarning, match="no gradient at all") as caught:
+        for _ in range(25):
+            trainer.step(8, ignore_stale_grad=True)
+    assert len(caught) == 1
+
+
+def test_the_error_for_nan_carries_its_report():
+    trainer = Trainer(net := Net(), "sgd", rules=[], nonfinite="raise")
+    backward(net, factor=math.nan)
+    with pytest.raises(gradclip.NonFiniteGradientError) as caught:
+        trainer.step(8)
+    assert caught.value.report is trainer.report and "head.bias" in trainer.report.nonfinite
+
+
 @pytest.mark.parametrize(
     "rules",
     [GlobalNorm(0.5), TensorNorm(0.1, p=3), Value(0.1), AGC(0.05), AGC(0.05, unit_axis=0)],

@@ -42,6 +42,11 @@ def test_version_1_sample():
     assert clipper.state_dict()["history"][0]["values"]["norms"] == [5, 5, 5]
 
 
+def test_a_report_that_the_first_release_pickled():
+    report = pickle.loads((documents.ROOT / "tests/samples/traced-report-v1.pickle").read_bytes())
+    assert (report.step, report.norms, report.factors) == (0, {"w": 5}, {"w": 0.5})
+
+
 def test_tensors_may_join_while_an_older_trace_goes_on():
     clipper = Clipper(AdaGC(warmup=0, limit=100))
     clip = tf.function(clipper.clip)
@@ -69,8 +74,17 @@ def test_a_skip_gives_zeros_and_check_speaks():
     np.testing.assert_array_equal(clipped, [0, 0])
     with pytest.warns(RuntimeWarning, match="gradient of '0'"):
         pickle.loads(pickle.dumps(report)).check()
-    with pytest.raises(gradclip.NonFiniteGradientError, match="max_skips=2"):
+    with pytest.raises(gradclip.NonFiniteGradientError, match="max_skips=2") as caught:
         clipper.clip([tf.constant([np.nan, 1.0])])[1].check()
+    assert (caught.value.report.step, caught.value.report.nonfinite) == (1, ["0"])
+
+
+def test_eager_steps_with_no_gradient_warn_once():
+    for clip in Clipper(GlobalNorm(1)).clip, lambda grads: clip_by_global_norm(grads, 1.0):
+        with pytest.warns(UserWarning, match="no gradient at all") as caught:
+            for _ in range(101):
+                clip([None])
+        assert len(caught) == 1
 
 
 def test_report_fields_are_tensors_while_tracing():
@@ -182,6 +196,7 @@ def test_mistakes_are_explained():
         (lambda: Clipper([], nonfinite="raise"), "cannot work in traced code"),
         (lambda: Clipper([], log="run.jsonl"), "RunLog"),
         (lambda: Clipper([], log_every=2), "RunLog"),
+        (lambda: Clipper(type("Mine", (GlobalNorm,), {})(1)), "subclass of a rule"),
         (lambda: Clipper([]).clip(GRADS[0]), "must be a list or a dict"),
         (lambda: Clipper([]).clip(GRADS, GRADS * 2), "laid out like grads"),
         (lambda: Clipper([]).clip([tf.constant([1])]), "float or complex"),

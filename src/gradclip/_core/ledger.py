@@ -1,7 +1,6 @@
 """The one home of an eager clipper's state: its plan, history, last Report and listeners."""
 
 import copy
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -128,10 +127,7 @@ class Stateful:
 
     @epoch.setter
     def epoch(self, epoch: float | None) -> None:
-        if epoch is not None:
-            epoch = checks.number("epoch", epoch, "a number from 0 up", lambda x: 0 <= x < math.inf)
-            epoch = int(epoch) if epoch.is_integer() else epoch
-        self._ledger.epoch = epoch
+        self._ledger.epoch = checks.epoch(epoch)
 
     def record(self, /, **values: Any) -> None:
         """Keep `values`, such as `loss=loss`, for the next step's record, if there is a `log=`.

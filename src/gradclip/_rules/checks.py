@@ -36,6 +36,13 @@ def positive(name: str, value: Any) -> float:
     return number(name, value, "a finite number above 0", lambda x: 0 < x < math.inf)
 
 
+def epoch(value: Any) -> float | None:
+    if value is None:
+        return None
+    read = number("epoch", value, "a number from 0 up", lambda x: 0 <= x < math.inf)
+    return int(read) if read.is_integer() else read
+
+
 def whole(name: str, value: Any, least: float, most: float = math.inf) -> int:
     wanted = f"a whole number from {least}" + (" up" if most == math.inf else f" to {most}")
     if type(value) is int and least <= value <= most:

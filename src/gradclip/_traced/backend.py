@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from gradclip._core.backend import Units
+from gradclip._core.backend import Backend, Units
 from gradclip._rules.namespace import Array
 from gradclip._rules.norms import Scale
 from gradclip._traced import norms
@@ -18,8 +18,10 @@ Tensors: TypeAlias = dict[int, Parts]
 """The gradients that have elements, by position."""
 
 
-class TracedBackend:
-    """Implements `Backend`, with `Units` that count axes. `weights` are needed only by AGC."""
+class TracedBackend(Backend):
+    """Its `Units` count axes. `weights` are needed only by AGC."""
+
+    xp: Ops
 
     def __init__(
         self, xp: Ops, grads: Sequence[Array | None], weights: Sequence[Array | None] = ()
@@ -44,11 +46,16 @@ class TracedBackend:
         tensors = [self.parts.get(index) for index in range(len(self.grads))]
         return [norms.tensor_norms(self.xp, tensors, p) for p in orders]
 
+    def total(self, order: float = 2.0) -> tuple[Array, Array]:
+        if order != 2:
+            return super().total(order)
+        return norms.global_norm(self.xp, list(self.parts.values()))
+
     def scale(self, first: Array, second: Array) -> None:
         if self.parts:
             self.parts = self._scaled(first, second, dict.fromkeys(self.parts, self.xp.dtype))
 
-    def clamp(self, low: Array, high: Array, selected: Sequence[bool] | None) -> Array:
+    def clamp(self, low: Array, high: Array, selected: Sequence[bool] | None, **_: bool) -> Array:
         xp, changed = self.xp, [self.xp.flags(False)]
 
         def clamped(x: Array) -> Array:

@@ -103,8 +103,8 @@ class TracedReport(Report):
     def _by_name(self, vector: Array) -> dict[str, Any]:
         if not self._is_stacked():
             return super()._by_name(vector)
-        names = self._context.names
-        return {name: vector[..., i] for i, name in enumerate(names) if self._present[i]}
+        names, present = self._context.names, self._present or ()
+        return {name: vector[..., i] for i, name in enumerate(names) if present[i]}
 
     def _is_stacked(self) -> bool:
         return self._xp is HOST and np.ndim(self._outcome.step) > 0

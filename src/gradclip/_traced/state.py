@@ -1,7 +1,6 @@
 """State and the last Report in a framework's variables, where a traced step can change them."""
 
 import copy
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
@@ -56,7 +55,7 @@ class Store:
 
     @epoch.setter
     def epoch(self, epoch: float | None) -> None:
-        epoch = checked_epoch(epoch)
+        epoch = checks.epoch(epoch)
         if self.held and epoch is not None:
             self.variables.put(self.held["epoch"][0], np.array(float(epoch)))
         self.saved["epoch"] = epoch
@@ -149,7 +148,7 @@ class Store:
 
     def _pairs(self, values: Mapping[str, Array]) -> list[tuple[Any, Array]]:
         """Each variable with its part of `values`."""
-        pairs = []
+        pairs: list[tuple[Any, Array]] = []
         for key, value in values.items():
             blocks = self.held[key]
             ends = pairwise([0, *accumulate(x.shape[-1] for x in blocks)]) if blocks[1:] else ()
@@ -164,13 +163,6 @@ class Store:
     def _host(self, key: str) -> Any:
         blocks: list[Any] = [self.variables.get(variable) for variable in self.held[key]]
         return blocks[0] if len(blocks) == 1 or blocks[0] is None else np.concatenate(blocks, -1)
-
-
-def checked_epoch(epoch: Any) -> float | None:
-    if epoch is None:
-        return None
-    epoch = checks.number("epoch", epoch, "a number from 0 up", lambda x: 0 <= x < math.inf)
-    return int(epoch) if epoch.is_integer() else epoch
 
 
 def _named(state: State, packed: Packed) -> dict[str, Array]:

@@ -9,7 +9,6 @@ import optax
 from gradclip._rules import checks
 from gradclip._traced.backend import TracedBackend
 from gradclip._traced.jax_ops import is_traced, namespace
-from gradclip._traced.norms import global_norm
 from gradclip._traced.ops import bits_for
 from gradclip._traced.step import dropin_scale
 from gradclip.jax._trees import as_gradient
@@ -48,4 +47,4 @@ def clip_by_global_norm(max_norm: Any) -> optax.GradientTransformation:
 def _clip(grads: list[Any], limit: Any) -> list[Any]:
     xp = namespace(bits_for(grads))
     backend = TracedBackend(xp, grads)
-    return backend.finish(dropin_scale(xp, *global_norm(xp, list(backend.parts.values())), limit))
+    return backend.finish(dropin_scale(xp, *backend.total(), limit))

@@ -10,13 +10,13 @@ from jax import numpy as jnp
 
 from gradclip._core.options import MAX_SKIPS, Guard, LogPath, NonFinite, traced_guard
 from gradclip._core.plan import Plan, check_selections, needs_weights
+from gradclip._rules import checks
 from gradclip._rules.base import Rule
 from gradclip._rules.schedules import TracedLimit
 from gradclip._rules.selection import Entry
 from gradclip._rules.text import Rules, as_rules
 from gradclip._traced.jax_ops import is_traced, namespace
 from gradclip._traced.ops import bits_for
-from gradclip._traced.state import checked_epoch
 from gradclip._traced.step import limits_at, step
 from gradclip.jax import _state
 from gradclip.jax._refusals import check_inner
@@ -139,7 +139,7 @@ class _Clip:
         )
         by_name = Named(params).by_name if needs_weights(self.rules) else {}
         weights = [by_name[n] if is_inexact(by_name.get(n)) else None for n in names]
-        xp, epoch = namespace(bits_for(grads)), epoch if is_traced(epoch) else checked_epoch(epoch)
+        xp, epoch = namespace(bits_for(grads)), epoch if is_traced(epoch) else checks.epoch(epoch)
         before = _state.unpacked(xp, plan, state)
         stepped = _step(
             xp, plan, grads, weights, before, limits_at(xp, self.unbound, before, epoch)

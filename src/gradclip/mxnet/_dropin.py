@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from mxnet import autograd, nd
 
+from gradclip._core.short_paths import shrink_to
 from gradclip._rules import checks
 from gradclip._rules.namespace import HOST, Array, Namespace
 from gradclip._rules.norms import shrink
@@ -18,10 +19,10 @@ _FLOAT64 = 1  # MXNet's code for it
 
 
 def clip_global_norm(arrays: Iterable[Any], max_norm: float, check_isfinite: bool = True) -> Any:
-    """As `mxnet.gluon.utils.clip_global_norm`: scale `arrays` in place, and return their norm.
+    """As `mxnet.gluon.utils.clip_global_norm`: limit `arrays` to `max_norm`, in place.
 
-    The norm is a float, or with `check_isfinite=False` an NDArray of shape (1,). `Trainer` also
-    accounts for the batch size and for several contexts, and skips a step that holds NaN.
+    Returns their norm: a float, or with `check_isfinite=False` an NDArray of shape (1,). `Trainer`
+    also accounts for the batch size and for several contexts, and skips a step that holds NaN.
 
     >>> from mxnet import nd
     >>> grads = [nd.array([3e19]), nd.array([4e19])]
@@ -35,20 +36,22 @@ def clip_global_norm(arrays: Iterable[Any], max_norm: float, check_isfinite: boo
     if on_gpu and not check_isfinite:
         return _without_waiting(DeviceGradients(arrays), limit, dtype)
     backend = DeviceGradients(arrays) if on_gpu else _memory.HostGradients(arrays, codes)
-    ((_, total, unit),) = backend.measure([2.0])
-    _scale(HOST, backend, limit, total, unit)
+    total, multiplier = backend.total(2.0)
+    shrink_to(backend, limit, total, multiplier)
     if not check_isfinite:
         context = next((array.context for array in arrays if array is not None), None)
-        return nd.array([_bounded(HOST, total, unit, dtype)], context, dtype)
+        return nd.array([_bounded(HOST, total, multiplier, dtype)], context, dtype)
     if not math.isfinite(total):
         warnings.warn("nan or inf is detected. Clipping results will be undefined.", stacklevel=2)
-    return np.float64(_bounded(HOST, total, unit, np.float64))
+    return np.float64(_bounded(HOST, total, multiplier, np.float64))
 
 
 def _without_waiting(backend: DeviceGradients, limit: float, dtype: Any) -> Any:
-    total, xp = backend.total(), Scalars(backend.context)
+    total, xp = backend.total_on_device(), Scalars(backend.context)
     with autograd.pause():
-        _scale(xp, backend, limit, total, 1.0)
+        if limit != math.inf:
+            first, second = shrink(xp, xp.number(limit), total).pair(xp)
+            backend.scale(xp.where(total != total, total, first), second)  # NaN reaches all
         return _bounded(xp, total, 1.0, dtype).astype(dtype)
 
 
@@ -70,13 +73,8 @@ def _distinct(arrays: Any) -> list[Any]:
     return found
 
 
-def _scale(xp: Namespace, backend: Any, limit: float, total: Array, unit: float) -> None:
-    """As in Gluon, a NaN reaches every array, and inf gives a factor of 0."""
-    if limit != math.inf:
-        first, second = shrink(xp, xp.number(limit), total, unit).pair(xp)
-        backend.scale(xp.where(total != total, total, first), second)
-
-
-def _bounded(xp: Namespace, total: Array, unit: float, dtype: Any) -> Array:
+def _bounded(xp: Namespace, total: Array, multiplier: float, dtype: Any) -> Array:
     """A norm too large for `dtype` reads as the largest number, since inf means a fault."""
-    return xp.where(xp.isfinite(total), xp.minimum(total * unit, float(np.finfo(dtype).max)), total)
+    return xp.where(
+        xp.isfinite(total), xp.minimum(total * multiplier, float(np.finfo(dtype).max)), total
+    )

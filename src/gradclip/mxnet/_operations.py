@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from mxnet import autograd, nd
 
-from gradclip._core.backend import Units
+from gradclip._core.backend import Backend, Units
 from gradclip._kernels import Batch
 from gradclip._rules.namespace import HOST, Array, Namespace
 from gradclip.mxnet._memory import weights_for
@@ -34,16 +34,17 @@ class Scalars(Namespace):
         return nd.where(condition, self.array(a), self.array(b))
 
 
-class DeviceGradients:
-    """Writes in place. Only `total` and `scale` return without waiting for the device."""
+class DeviceGradients(Backend):
+    """Writes in place. Only `total_on_device` and `scale` do not wait for the device."""
+
+    xp = HOST
 
     def __init__(self, grads: Sequence[Any], weights: Any = None) -> None:
         self._grads = [_legacy(grad) for grad in grads]
         self._weights = weights and [_legacy(weight) for weight in weights]
         self.context = next(grad.context for grad in self._grads if grad is not None)
 
-    def total(self) -> Array:
-        """The 2-norm of all, left on the device."""
+    def total_on_device(self) -> Array:
         with autograd.pause():
             return _norms(self._joined(self._each(2.0)), _WHOLE, 2.0)
 
@@ -59,7 +60,7 @@ class DeviceGradients:
             if grad is not None and (isinstance(a, nd.NDArray) or (a, b) != (1, 1)):
                 _rewrite(grad, _times(a, b, _WHOLE))
 
-    def clamp(self, low: float, high: float, selected: Sequence[bool] | None) -> bool:
+    def clamp(self, low: float, high: float, selected: Sequence[bool] | None, **_: bool) -> bool:
         def clamped(x: Any) -> Any:
             return nd.minimum(nd.maximum(x, _beside(x, low)), _beside(x, high))
 
@@ -116,8 +117,8 @@ class DeviceGradients:
 def _with_total(each: np.ndarray, p: float) -> tuple[np.ndarray, float, float]:
     if p != 2:  # the 2-norm tells of NaN and inf; an overflow here must not give a factor of 0
         each = np.minimum(each, HOST.huge)
-    ((_, total, unit),) = Batch([each]).measure([p])
-    return each / unit, total, unit
+    total, multiplier = Batch([each]).total(p)
+    return each / multiplier, total, multiplier
 
 
 def _legacy(array: Any) -> Any:
@@ -158,8 +159,8 @@ def _norms(values: Any, units: Units, p: float) -> Array:
     largest = sizes.max(**_WITHIN_UNIT)
     if p == math.inf:
         return largest.reshape(-1)
-    unit = nd.where((largest > 0) * _is_finite(largest), largest, largest.ones_like())
-    return (((sizes / unit) ** p).sum(**_WITHIN_UNIT) ** (1 / p) * unit).reshape(-1)
+    divisor = nd.where((largest > 0) * _is_finite(largest), largest, largest.ones_like())
+    return (((sizes / divisor) ** p).sum(**_WITHIN_UNIT) ** (1 / p) * divisor).reshape(-1)
 
 
 def _times(first: Any, second: Any, units: Units) -> Callable[[Any], Any]:

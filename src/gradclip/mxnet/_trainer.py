@@ -9,6 +9,7 @@ from typing import Any
 from mxnet import gluon, nd
 
 from gradclip._core import state as states
+from gradclip._core.idle import IdleSteps
 from gradclip._core.ledger import Ledger, Stateful
 from gradclip._core.options import MAX_SKIPS, Guard, LogPath, NonFinite
 from gradclip._core.plan import needs_weights
@@ -29,7 +30,10 @@ class Trainer(Stateful, gluon.Trainer):
 
     Limits and Reports are of the gradient that the optimizer uses: summed over the contexts, and
     divided by the batch size. `params` may also be the Block itself, which gives names such as
-    "head.weight". The rules' state travels in `save_states`.
+    "head.weight". The rules' state travels in `save_states`. `optimizer`, `optimizer_params`,
+    `kvstore` and `compression_params` are Gluon's, and `update_on_kvstore=True` is refused.
+    `nonfinite` is "skip" (an error after `max_skips` in a row), "raise" or "zero". `log` is a run
+    log's path, and `log_every` how often it gets each tensor's norm.
 
     >>> from mxnet import autograd, gluon, nd
     >>> from gradclip import GlobalNorm
@@ -69,31 +73,46 @@ class Trainer(Stateful, gluon.Trainer):
         )
         self._entries = entries_of(params)
         self._ledger.bind(self._entries)
-        self._ranks_known = self._summed = False
+        self._ranks_known = False
+        self._summed: list[Any] | None = None  # the arrays that were fresh at `allreduce_grads()`
+        self._idle = IdleSteps("Call backward() first, on a loss that depends on these parameters.")
         self._refuse_own_clip()
         self._refuse_update_on_kvstore(update_on_kvstore, getattr(kvstore, "type", kvstore))
 
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
-        """Sum the gradients across contexts, clip them, and update the weights."""
+        """Sum across contexts, clip, and update. The arguments are those of Gluon's `step`."""
         if len(self._contexts) > 1 and self._kvstore_params["kvstore"] is None:
             raise ValueError(
                 "With kvstore=None, step() would leave each context with a gradient of its own, "
                 "and no one gradient to clip. Use kvstore='device', or sum them and call update()."
             )
+        self._restore_fresh()
         super().step(checks.positive("batch_size", batch_size), ignore_stale_grad)
 
+    def allreduce_grads(self) -> None:
+        """Sum the gradients across contexts, for a later `update`."""
+        self._restore_fresh()
+        super().allreduce_grads()
+        if len(self._contexts) > 1 and self._kvstore is not None:
+            # Backward sets these flags, so with all of them cleared, `update` sees a later one.
+            trained = list(filter(_is_fresh, self._params))
+            self._summed = [x for param in trained for x in param.list_data() if x._fresh_grad]
+            _mark(trained, fresh=False)
+
     def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
-        """Clip the gradients that `allreduce_grads()` has summed, and update the weights."""
-        has_store = self._kvstore_params["kvstore"] is not None
-        if len(self._contexts) > 1 and has_store and not self._summed:
+        """Clip what `allreduce_grads()` has summed, and update. The arguments are Gluon's."""
+        batch_size = checks.positive("batch_size", batch_size)
+        if len(self._contexts) > 1 and not self._is_summed():
             raise ValueError(
-                "update() clips the sum across contexts, so call allreduce_grads() first, or "
-                "step() for both. If you sum the gradients yourself, pass kvstore=None."
+                "update() clips the sum across contexts, so call allreduce_grads() first, after "
+                "the last backward(), or step() for both. If you sum the gradients yourself, pass "
+                "kvstore=None, and give every context the sum."
             )
-        super().update(checks.positive("batch_size", batch_size), ignore_stale_grad)
+        self._restore_fresh()
+        super().update(batch_size, ignore_stale_grad)
 
     def save_states(self, fname: Any) -> None:
-        """Save the optimizer's state and the rules'."""
+        """Save the optimizer's state and the rules' in the file `fname`."""
         saved = self.state_dict() | {"names": self._ledger.plan.context.names}
         setattr(self.optimizer, _KEY, json.dumps(saved))
         try:
@@ -102,7 +121,7 @@ class Trainer(Stateful, gluon.Trainer):
             delattr(self.optimizer, _KEY)
 
     def load_states(self, fname: Any) -> None:
-        """Load what `save_states` wrote, here or in Gluon's own Trainer."""
+        """Load the file `fname` that `save_states` wrote, here or in Gluon's own Trainer."""
         before = self._optimizer, self._updaters
         self._updaters = [copy.copy(updater) for updater in self._updaters]
         try:
@@ -127,7 +146,17 @@ class Trainer(Stateful, gluon.Trainer):
                     zeros = nd.zeros(grad.shape, grad.context, grad.dtype, stype=grad.stype)
                     zeros.copyto(grad)
         super()._allreduce_grads()
-        self._summed = True
+
+    def _is_summed(self) -> bool:
+        fresh = list(filter(_is_fresh, self._params))
+        if self._kvstore_params["kvstore"] is None:
+            return not any(_differ(*param.list_grad()) for param in fresh)
+        return self._summed is not None and not fresh
+
+    def _restore_fresh(self) -> None:
+        for data in self._summed or ():
+            data._fresh_grad = True
+        self._summed = None
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
         """Where `step` and `update` meet, with the gradients summed and `rescale_grad` set."""
@@ -171,7 +200,7 @@ class Trainer(Stateful, gluon.Trainer):
         grads = [param and param.list_grad()[0] for param in params]
         result = self._ledger.decide(backend := self._open(params, grads), 1 / float(rescale))
         report = self._ledger.accept(result, [param is not None for param in params])
-        self._summed = False
+        self._idle.count(any(params))
         if report.skipped:
             _mark(params, fresh=False)  # as an update leaves them
         else:
@@ -246,6 +275,13 @@ def _mark(params: list[Any], fresh: bool) -> None:
         data._fresh_grad = fresh
 
 
+def _differ(first: Any, *others: Any) -> bool:
+    """By more than the rounding of a sum that was taken in another order."""
+    dense = (x.as_nd_ndarray().tostype("default") for x in (first, *others))
+    a, *rest = (x.as_in_context(first.context) for x in dense)
+    return a.size and any(nd.abs(a - b).max() > 0.01 * nd.abs(a).max() for b in rest)
+
+
 def _share(params: list[Any]) -> None:
     for first, *others in (param.list_grad() for param in params if param):
         for other in others:
@@ -265,9 +301,5 @@ def _renamed(text: str, names: tuple[str, ...]) -> Any:
     states.check(saved)
     old = saved.get("names", ())
     if len(old) == len(names) and set(old) != set(names):
-        new = dict(zip(old, names, strict=True))
-        for values in (entry["values"] for entry in saved["history"]):
-            for key, value in values.items():
-                if isinstance(value, dict):
-                    values[key] = {new.get(name, name): x for name, x in value.items()}
+        states.rename(saved, dict(zip(old, names, strict=True)))
     return saved

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from gradclip._core.idle import IdleSteps
 from gradclip._core.options import MAX_SKIPS, LogPath, NonFinite, traced_guard
 from gradclip._core.plan import needs_weights
 from gradclip._core.report import Report
@@ -18,7 +19,7 @@ from gradclip._traced.report import TracedReport
 from gradclip._traced.state import Store
 from gradclip._traced.step import step
 from gradclip._traced.tensorflow_ops import namespace, share_of_replica, summed_over_replicas
-from gradclip.tensorflow._gather import Gathered
+from gradclip.tensorflow._gather import WHY_NO_GRADIENT, Gathered
 
 _HOW_TO_LOG = "In the training loop, pass clipper.report to gradclip.RunLog(path).write."
 
@@ -49,6 +50,7 @@ class Clipper(tf.train.experimental.PythonState):
         guard = traced_guard(nonfinite, max_skips, log, log_every, remedy=_HOW_TO_LOG)
         self._store = Store(as_rules(rules), guard, _Variables())
         self._strategy: Any = None
+        self._idle = IdleSteps(WHY_NO_GRADIENT)
 
     @tf.autograph.experimental.do_not_convert
     def clip(self, grads: Any, params: Any = None) -> tuple[Any, Report]:
@@ -60,6 +62,8 @@ class Clipper(tf.train.experimental.PythonState):
         """
         found = Gathered(grads, params)
         self._check_strategy()
+        if tf.executing_eagerly():
+            self._idle.count(any(grad is not None for grad in found.grads))
         plan = self._store.bind(found.entries)
         names, own = plan.context.names, [entry.name for entry in found.entries]
         by_name = dict(zip(own, summed_over_replicas(found.grads), strict=True))

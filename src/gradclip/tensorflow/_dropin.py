@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from gradclip._core.idle import IdleSteps
 from gradclip._rules import checks
 from gradclip._traced.backend import TracedBackend
-from gradclip._traced.norms import global_norm
 from gradclip._traced.ops import Ops, bits_for
 from gradclip._traced.step import dropin_scale
 from gradclip._traced.tensorflow_ops import as_gradient, namespace
+from gradclip.tensorflow._gather import WHY_NO_GRADIENT
+
+_idle = IdleSteps(WHY_NO_GRADIENT)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -37,8 +40,10 @@ def clip_by_global_norm(
         grads = [as_gradient(f"t_list[{index}]", grad) for index, grad in enumerate(t_list)]
         xp = namespace(bits_for(grads))
         limit = _limit(xp, clip_norm)
+        if tf.executing_eagerly():
+            _idle.count(any(grad is not None for grad in grads))
         if use_norm is None:
-            total, multiplier = global_norm(xp, list(TracedBackend(xp, grads).parts.values()))
+            total, multiplier = TracedBackend(xp, grads).total()
             use_norm = total * multiplier
         else:
             total, multiplier = xp.reshape(xp.number(use_norm), ()), xp.number(1.0)

@@ -11,6 +11,8 @@ from gradclip._rules.selection import Entry, distinct
 from gradclip._traced.keras_layers import LAST, name_of, output_units
 from gradclip._traced.tensorflow_ops import as_gradient, elements
 
+WHY_NO_GRADIENT = "Compute the loss under the tape, from the variables that you ask it about."
+
 
 class Gathered:
     """`grads`, `params` and `entries` are flat lists. A variable listed twice comes once."""
