@@ -20,6 +20,7 @@ from gradclip.torch._names import (
     plain_name,
 )
 from gradclip.torch._sharded import any_fsdp1_shard, is_distributed
+from gradclip.torch._sparse import dequantized
 
 
 def inspect(params: Params | torch.optim.Optimizer) -> Inspection:
@@ -85,6 +86,7 @@ def _elements(tensor: Tensor) -> np.ndarray:
     tensor = tensor.detach()
     if hasattr(tensor, "full_tensor"):  # a DTensor, so every rank must call this
         tensor = tensor.full_tensor()
+    tensor = dequantized(tensor)
     if tensor.layout != torch.strided:
         tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
     dtype = tensor.dtype

@@ -16,7 +16,7 @@ from gradclip._kernels import Batch, Span, runtime
 from gradclip._kernels.batch import Factor
 from gradclip._kernels.spans import STORAGE, Units
 from gradclip.torch._device.traits import is_wide
-from gradclip.torch._sparse import SPARSE_LAYOUTS, Sparse, private_copy
+from gradclip.torch._sparse import SPARSE_LAYOUTS, Sparse, dequantized, private_copy
 
 _PLAIN = frozenset([Tensor, torch.nn.Parameter, type(None)])
 _DTYPES = {getattr(torch, name): name for name in STORAGE}
@@ -124,6 +124,8 @@ class CpuGradients(Batch):
         for i, weight in enumerate(weights):
             if weight is not None and weight.layout in SPARSE_LAYOUTS:
                 weights[i] = weight.detach().to_dense()
+            elif type(weight) not in _PLAIN:
+                weights[i] = dequantized(weight)
         return weights
 
     def _make_private(self, positions: list[int]) -> None:

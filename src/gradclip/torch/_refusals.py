@@ -19,7 +19,7 @@ _SHARDING_PACKAGES = {
     "torch_xla": "PyTorch/XLA's sharding",
 }
 # An optimizer has one of these where only it knows the whole gradients, as in FairScale and apex.
-_OWN_CLIPS = ("clip_grad_norm", "clip_master_grads", "skip_synchronize")
+_OWN_CLIPS = ("clip_grad_norm", "clip_master_grads", "clip_main_grads", "skip_synchronize")
 # What those packages set on a parameter whose gradient is a shard, or is kept elsewhere.
 _MARKS = {
     "ds_id": "DeepSpeed",
@@ -37,6 +37,11 @@ def refuse_optimizer(optimizer: Any, members: Sequence[Any]) -> None:
         library = _SHARDING_PACKAGES.get(base.__module__.partition(".")[0])
         if library and (members or not isinstance(optimizer, torch.optim.Optimizer)):
             raise _hidden(library, name)
+    if any(callable(getattr(kind, method, None)) for method in _OWN_CLIPS):
+        raise ValueError(
+            f"{name} reduces, shards or copies the gradients itself, so .grad before its step is "
+            f"not what it applies. {_REMEDY}"
+        )
     if not (hasattr(optimizer, "param_groups") and hasattr(kind, "step")):
         raise TypeError(
             f"optimizer must be a PyTorch optimizer, but got a {name}. To clip a module or "
@@ -52,16 +57,12 @@ def refuse_optimizer(optimizer: Any, members: Sequence[Any]) -> None:
     _refuse_zero_redundancy(optimizer)
     own = {id(p) for group in optimizer.param_groups for p in group["params"]}
     held = (p for member in members for group in member.param_groups for p in group["params"])
-    if not all(id(param) in own for param in held):
+    # torchao's lists its copies as its own parameters.
+    if name == "CPUOffloadOptimizer" or not all(id(param) in own for param in held):
         raise ValueError(
             f"{name} updates copies of the parameters, from gradients that it copies for itself, "
             "so a clip of .grad may come too late or not reach them. Use the optimizer inside it "
             "directly, or its own clipping."
-        )
-    if any(callable(getattr(kind, method, None)) for method in _OWN_CLIPS):
-        raise ValueError(
-            f"{name} reduces, shards or copies the gradients itself, so .grad before its step is "
-            f"not what it applies. {_REMEDY}"
         )
     halves = [x for x in (*SECOND_HALVES, "fused_backward") if hasattr(kind, x)]
     if halves and not members:

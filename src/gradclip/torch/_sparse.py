@@ -6,6 +6,11 @@ from torch import Tensor
 from gradclip.torch._device.traits import sum_dtype
 
 
+def dequantized(weight: Tensor) -> Tensor:
+    """A quantized weight, such as torchao's, as plain numbers. Any other is returned as it is."""
+    return weight if type(weight).dequantize is Tensor.dequantize else weight.dequantize().detach()
+
+
 def private_copy(grad: Tensor) -> Tensor:
     """An equal tensor with memory of its own, and no pending conjugation or negation."""
     with torch.inference_mode(grad.is_inference()):

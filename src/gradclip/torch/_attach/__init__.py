@@ -115,16 +115,14 @@ class AttachedClipper(Clipper):
         fold = Fold(self._source) if len(layers) == 1 and Fold.suits(inner) else None
         applier = fold or Applier()
         if len(layers) == 1:
-            wrapper, hook = None, StepHook(inner, step.take, applier.finish, fold)
+            hook: StepHook | WrapperHook = StepHook(inner, step.take, applier.finish, fold)
         else:
-            wrapper = WrapperHook(layers, self._ledger, step.take, applier.finish)
-            hook = StepHook(inner, wrapper.clip, wrapper.finish)
-        checkpoints = Checkpoints(layers, self, wrapper)
+            hook = WrapperHook(layers, self._ledger, step.take, applier.finish)
+        checkpoints = Checkpoints(layers, self)
         if resume:  # a checkpoint may have been loaded first
             checkpoints.resume()
         step.applier = applier
-        for part in filter(None, (hook, wrapper, checkpoints)):
-            self._undo += part.install()  # type: ignore[attr-defined]
+        self._undo += [*hook.install(), *checkpoints.install()]
         _attached.add(self)
         self._undo += [lambda: _attached.discard(self), lambda: join.forget(self._source)]
 

@@ -9,28 +9,24 @@ from torch.optim import Optimizer
 from gradclip._core import state as states
 from gradclip._core.ledger import Stateful
 from gradclip.torch._attach.methods import intercept
-from gradclip.torch._attach.wrappers import WrapperHook
 
 # State is a JSON string in the first group: the one place that every kind of checkpoint keeps
 # unchanged, and that needs no gradclip to load.
 _KEY = "gradclip"
-_HANDS_ON = "wrapper_hands_on"
 
 
 class Checkpoints:
     """A wrapper may save its own groups or its inner optimizer's, so each layer takes part."""
 
-    def __init__(
-        self, layers: Sequence[Optimizer], clipper: Stateful, wrapper: WrapperHook | None
-    ) -> None:
-        self._layers, self._clipper, self._wrapper = layers, clipper, wrapper
+    def __init__(self, layers: Sequence[Optimizer], clipper: Stateful) -> None:
+        self._layers, self._clipper = layers, clipper
         self._loading = False
 
     def resume(self) -> None:
         """Take up the state that the optimizer holds, if any."""
         texts = (layer.param_groups[0].get(_KEY) for layer in self._layers)
         if (text := next((text for text in texts if text is not None), None)) is not None:
-            self._load(self._read(text))
+            self._clipper.load_state_dict(self._read(text))
 
     def install(self) -> list[Callable[[], Any]]:
         """Return what undoes it."""
@@ -56,7 +52,7 @@ class Checkpoints:
         finally:
             self._loading = outer
         if saved is not None:
-            self._load(saved)
+            self._clipper.load_state_dict(saved)
         if not outer:
             self._publish()
         return loaded
@@ -70,20 +66,13 @@ class Checkpoints:
                 f"({error}). Nothing was loaded. Delete that key to load the optimizer's own state "
                 "without it."
             ) from None
-        return states.adopt(saved, self._clipper._ledger.rules) | {_HANDS_ON: saved.get(_HANDS_ON)}
-
-    def _load(self, saved: states.Saved) -> None:
-        self._clipper.load_state_dict(saved)
-        if self._wrapper is not None and saved[_HANDS_ON] is True:
-            self._wrapper.hands_on = True
+        return states.adopt(saved, self._clipper._ledger.rules)
 
     def _publish(self) -> None:
-        saved = self._clipper.state_dict()
-        if self._wrapper is not None and self._wrapper.hands_on:
-            saved[_HANDS_ON] = True
+        text = json.dumps(self._clipper.state_dict())
         self._withdraw()  # another group may have become the first
         for layer in self._layers:
-            layer.param_groups[0][_KEY] = json.dumps(saved)
+            layer.param_groups[0][_KEY] = text
 
     def _withdraw(self) -> None:
         for layer in self._layers:

@@ -52,6 +52,10 @@ class StepHook:
             self._key = before.id
         return [*undo, intercept(optimizer, "step", self._around)]
 
+    @property
+    def is_stepping(self) -> bool:
+        return self._depth > 0
+
     def _around(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         outer, self._intercepted = self._intercepted, True
         try:
@@ -77,6 +81,7 @@ class StepHook:
     def _step_with_snapshot(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Another library's optimizer may move the weights before its closure, or never call it."""
         snapshot = self._snapshot = Snapshot([self._optimizer])
+        snapshot.keep_gradients()
         try:
             snapshot.watch()
             loss = self._step(step, args, kwargs)
@@ -89,7 +94,7 @@ class StepHook:
             self._snapshot = None
         if not never_called:
             return loss
-        snapshot.restore(gradients=True)  # that update was not clipped, so it is taken again
+        snapshot.rewind()  # that update was not clipped, so it is taken again
         self._ignores_closure, self._depth = True, 0
         return self._step(step, args, kwargs)
 

@@ -1,15 +1,16 @@
 """Takes back a step that another library's optimizer had begun before the clip could decide."""
 
-import contextlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
-_COUNTERS = (int, float, type(None))
+# A wrapper may share its inner optimizer's state. These parts are large, and a skip leaves them.
+_MOMENTS = frozenset({"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"})
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
@@ -17,22 +18,22 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
 
 
 class Snapshot:
-    """Optimizers' counters and groups at once, and their weights and state only when needed.
+    """Optimizers' counters and groups at once, and their weights and state only when needed."""
 
-    Flags and queues among the attributes are left as the step set them. They follow the loop, as
-    Opacus' do its micro-batches, and the loop has moved on.
-    """
-
-    def __init__(self, optimizers: Sequence[Any], *, gradients: bool = True) -> None:
-        self._optimizers, self._keeps_gradients = optimizers, gradients
-        self._attributes = [_of_types(x, _COUNTERS) for x in optimizers]
-        self._dicts = {id(g): (g, dict(g)) for x in optimizers for g in x.param_groups}
+    def __init__(self, optimizers: Sequence[Any], inner: Any = None) -> None:
+        self._optimizers, self._inner = optimizers, inner
+        self.has_tensors = self._wants_gradients = False
+        self._attributes = [dict(vars(x)) for x in optimizers]
+        self._dicts: dict[int, Any] = {
+            id(g): (g, dict(g)) for x in optimizers for g in x.param_groups
+        }
         self._seen: set[int] = set()
+        self._queues: list[tuple[Any, list[Any]]] = []
         self._tensors: list[tuple[Tensor, Tensor]] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
-        self._gradients: list[tuple[Tensor, Any, Any]] = []
+        self._random: list[tuple[torch.Generator, Tensor]] = []
+        self._gradients: list[tuple[Tensor, Any, Any, Any]] = []
         self._watch: _Watch | None = None
-        self.has_tensors = False
 
     def watch(self) -> None:
         """Call `keep_tensors` before the first operation on a tensor. Most steps make none."""
@@ -50,25 +51,47 @@ class Snapshot:
         if self.has_tensors:
             return
         self.has_tensors = True
-        for optimizer, attributes in zip(self._optimizers, self._attributes, strict=True):
-            attributes.update(_of_types(optimizer, (Tensor, torch.nn.Parameter)))
+        for state in getattr(self._inner, "state", {}).values():
+            if isinstance(state, dict):
+                self._seen.update(id(state[key]) for key in _MOMENTS & state.keys())
+        for optimizer in self._optimizers:
             own = [x for name, x in vars(optimizer).items() if not name.endswith("_hooks")]
             self._keep([own, getattr(optimizer, "state", None), optimizer.param_groups])
-        for param in parameters_of(self._optimizers[0]) if self._keeps_gradients else ():
-            grad = param.grad
-            self._gradients.append((param, grad, None if grad is None else grad.detach().clone()))
+        if self._wants_gradients:
+            self.keep_gradients()
+
+    def keep_gradients(self) -> None:
+        """Keep them and the random state too: now, or with the tensors if those are to come."""
+        self._wants_gradients = True
+        if self.has_tensors:
+            shared = (torch.default_generator, *torch.cuda.default_generators)
+            self._random = [(generator, generator.get_state()) for generator in shared]
+            for param in parameters_of(self._optimizers[0]):
+                grad: Any = param.grad
+                kept = (None, None) if grad is None else (grad._version, grad.detach().clone())
+                self._gradients.append((param, grad, *kept))
+
+    def has_gradients(self) -> bool:
+        return any(grad is not None for _, grad, _, _ in self._gradients)
 
     def gradients_are_as_kept(self) -> bool:
+        """Values are compared too, since a write through `.data` leaves the version as it was."""
         return all(
-            param.grad is grad and (grad is None or torch.equal(_local(grad), _local(copy)))
-            for param, grad, copy in self._gradients
+            param.grad is grad
+            and (grad is None or (grad._version == version and _same(grad, copy)))
+            for param, grad, version, copy in self._gradients
         )
 
     @torch.no_grad()
-    def restore(self, *, gradients: bool = False) -> None:
+    def restore(self) -> None:
+        """Take back a skipped step.
+
+        Flags and queues stay as it left them. They follow the loop, as Opacus' do its
+        micro-batches, and the loop has moved on.
+        """
         self.stop_watching()
         for optimizer, attributes in zip(self._optimizers, self._attributes, strict=True):
-            vars(optimizer).update(attributes)
+            vars(optimizer).update({k: x for k, x in attributes.items() if _is_state(x)})
         for mapping, items in self._dicts.values():
             mapping.clear()
             mapping.update(items)
@@ -76,25 +99,40 @@ class Snapshot:
             tensor.copy_(copy)
         for generator, state in self._generators:
             generator.set_state(state)
-        for param, grad, copy in self._gradients if gradients else ():
+
+    @torch.no_grad()
+    def rewind(self) -> None:
+        """Take back everything, so that the step can be taken again. It needs `keep_gradients`."""
+        self.restore()
+        for optimizer, attributes in zip(self._optimizers, self._attributes, strict=True):
+            vars(optimizer).update(attributes)
+        for queue, items in self._queues:
+            queue.clear()
+            queue.extend(items)
+        for generator, state in self._random:
+            generator.set_state(state)
+        self.put_gradients_back()
+
+    @torch.no_grad()
+    def put_gradients_back(self) -> None:
+        for param, grad, _, copy in self._gradients:
             param.grad = grad if grad is None else grad.copy_(copy)
 
     def _keep(self, value: Any) -> None:
-        if id(value) in self._seen:
-            return
         if isinstance(value, (list, tuple, deque)):  # not marked: the id of a temporary may recur
+            if not isinstance(value, tuple):
+                self._queues.append((value, list(value)))
             for item in value:
                 self._keep(item)
-            return
-        self._seen.add(id(value))
-        if isinstance(value, Tensor):
-            with contextlib.suppress(ValueError):  # a lazy parameter has no values yet
+        elif id(value) not in self._seen:
+            self._seen.add(id(value))
+            if isinstance(value, Tensor) and not is_lazy(value):
                 self._tensors.append((value, value.detach().clone()))
-        elif isinstance(value, torch.Generator):
-            self._generators.append((value, value.get_state()))
-        elif isinstance(value, dict):
-            self._dicts.setdefault(id(value), (value, dict(value)))
-            self._keep(list(value.values()))
+            elif isinstance(value, torch.Generator):
+                self._generators.append((value, value.get_state()))
+            elif isinstance(value, MutableMapping):
+                self._dicts.setdefault(id(value), (value, dict(value)))
+                self._keep(tuple(value.values()))
 
 
 class _Watch(TorchFunctionMode):
@@ -109,9 +147,10 @@ class _Watch(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _of_types(optimizer: Any, types: tuple[type, ...]) -> dict[str, Any]:
-    return {name: value for name, value in vars(optimizer).items() if type(value) in types}
+def _is_state(value: Any) -> bool:
+    return value is None or type(value) in (int, float) or isinstance(value, Tensor)
 
 
-def _local(grad: Any) -> Tensor:
-    return getattr(grad, "_local_tensor", grad).to_dense()
+def _same(*grads: Any) -> bool:
+    a, b = (getattr(grad, "_local_tensor", grad).to_dense() for grad in grads)
+    return bool(((a == b) | (a.isnan() & b.isnan())).all())

@@ -3,8 +3,8 @@
 The clip runs at the innermost optimizer's step, where the real update reads the gradients. On a
 skip that step is left out, the wrappers run to their end, and a Snapshot takes back what they did.
 
-A wrapper that is seen to hand the gradients on unchanged is clipped before its own step from then
-on. It may read them itself, and a skip then needs no copy.
+A wrapper may read the gradients for itself and hand them on unchanged. Its first step shows that,
+and is taken again. From then on the clip comes before the wrapper, and a skip needs no copy.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from gradclip._core.ledger import Ledger
 from gradclip._core.report import NonFiniteGradientError
-from gradclip.torch._attach.hook import scaler_of
+from gradclip.torch._attach.hook import StepHook, scaler_of
 from gradclip.torch._attach.methods import closure_of, intercept, with_closure
 from gradclip.torch._attach.snapshot import Snapshot, parameters_of
 from gradclip.torch._introspect import is_checkpoint_probe
@@ -54,7 +54,7 @@ def _members(optimizer: Any) -> list[Any]:
 
 
 class WrapperHook:
-    """Stands between the innermost optimizer's StepHook and the `clip` and `finish` of the step."""
+    """As `StepHook`, for `layers`: an optimizer, and then those that it wraps."""
 
     def __init__(
         self,
@@ -63,10 +63,11 @@ class WrapperHook:
         clip: Callable[[Any, Any], bool],
         finish: Callable[[], None],
     ) -> None:
-        self._wrappers, self._ledger, self._clip, self._finish = layers[:-1], ledger, clip, finish
-        self.hands_on: bool | None = None
-        """Whether the gradients reach the inner step unchanged. `None` until that is known."""
-        self._inside = self._skipped = self._reached = self._learning = False
+        *self._wrappers, self._inner = layers
+        self._ledger, self._clip, self._finish = ledger, clip, finish
+        self._hook = StepHook(self._inner, self._at_inner_step, self._after_inner_step)
+        self._hands_on: bool | None = None  # whether the gradients reach the inner step unchanged
+        self._inside = self._skipped = self._reached = self._again = False
         self._options: Any = {}
         self._snapshot: Snapshot | None = None
         self._clipped: tuple[Any, Any, Any] | None = None  # gradients, and the state before
@@ -74,10 +75,11 @@ class WrapperHook:
     def install(self) -> list[Callable[[], Any]]:
         """Return what undoes it."""
         outer, names = self._wrappers[0], ("step", *FIRST_HALVES, *SECOND_HALVES)
-        return [intercept(outer, name, partial(self._around, name)) for name in names]
+        undo = [intercept(outer, name, partial(self._around, name)) for name in names]
+        return [*self._hook.install(), *undo]
 
-    def clip(self, loss_scale: Any, found_inf: Any) -> bool:
-        """The inner optimizer is about to read the gradients."""
+    def _at_inner_step(self, loss_scale: Any, found_inf: Any) -> bool:
+        """The inner optimizer is about to read the gradients. Say whether it must not."""
         snapshot, self._reached = self._snapshot, True
         if snapshot is not None:
             snapshot.stop_watching()
@@ -85,20 +87,19 @@ class WrapperHook:
             (marks, *before), self._clipped = self._clipped, None
             if marks == self._marks():
                 return False
-            self.hands_on = False
+            self._hands_on = False
             self._ledger.state, self._ledger.steps = before  # this clip replaces the earlier one
-        learning = self._learning and snapshot is not None and snapshot.has_tensors
-        unchanged = learning and snapshot.gradients_are_as_kept()  # type: ignore[union-attr]
-        if loss_scale is None and found_inf is None:
-            loss_scale, found_inf = scaler_of(self._wrappers[0], self._options)
-        self._skipped = self._clip(loss_scale, found_inf)
+        elif snapshot is not None and snapshot.has_gradients():
+            self._hands_on = self._again = snapshot.gradients_are_as_kept()
+        if not (self._again or (self._skipped and self._inside)):
+            if loss_scale is None and found_inf is None:
+                loss_scale, found_inf = scaler_of(self._wrappers[0], self._options)
+            self._skipped = self._clip(loss_scale, found_inf)
         if self._skipped and snapshot is not None:
             snapshot.keep_tensors()  # for what the wrappers do after the inner step
-        elif learning and self._ledger.report and self._ledger.report.norms:
-            self.hands_on = unchanged
-        return self._skipped
+        return self._skipped or self._again
 
-    def finish(self) -> None:
+    def _after_inner_step(self) -> None:
         """The inner step is over, but a wrapper may have more to add to the weights."""
         if not self._inside:
             self._finish()
@@ -112,50 +113,71 @@ class WrapperHook:
             if name == "step":
                 return self._step(method, args, kwargs)
             if name in FIRST_HALVES or self._snapshot is None:
-                self._snapshot = Snapshot(self._wrappers, gradients=False)
+                self._snapshot = Snapshot(self._wrappers, self._inner)
                 self._snapshot.keep_tensors()
             return method(*args, **kwargs)
         except NonFiniteGradientError:
             self._skipped = True
             raise
         finally:
-            self._inside, self._learning, self._options = False, False, {}
+            self._inside, self._again, self._options = False, False, {}
             if name not in FIRST_HALVES:
                 self._end()
 
     def _step(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        closure = closure_of(args, kwargs)
-        if closure is None and self.hands_on:
-            before = self._ledger.state, self._ledger.steps
-            if self._clip(*scaler_of(self._wrappers[0], kwargs)):
-                vars(self._wrappers[0])["_opt_called"] = True  # or schedulers warn
-                return None
-            self._clipped = self._marks(), *before
-            return method(*args, **kwargs)
-        self._learning = closure is None and self.hands_on is None and self._snapshot is None
-        snapshot = self._snapshot or Snapshot(self._wrappers, gradients=self._learning)
-        self._snapshot = snapshot
+        snapshot = self._snapshot = self._snapshot or Snapshot(self._wrappers, self._inner)
+        closure, losses = closure_of(args, kwargs), []
 
         def unwatched(*args: Any, **kwargs: Any) -> Any:
             snapshot.stop_watching()
-            loss = closure(*args, **kwargs)
-            snapshot.watch()
-            return loss
+            losses.append(closure(*args, **kwargs))
+            if len(losses) == 1:
+                self._begin(snapshot)
+            if self._clipped is None:
+                snapshot.watch()
+            return losses[-1]
 
         if closure is not None:
             args, kwargs = with_closure(args, kwargs, unwatched)
-        snapshot.watch()
-        return method(*args, **kwargs)
+        elif self._begin(snapshot):
+            vars(self._wrappers[0])["_opt_called"] = True  # or schedulers warn
+            return None
+        if self._clipped is None:
+            snapshot.watch()
+        result = method(*args, **kwargs)
+        if not self._again:
+            return result
+        snapshot.rewind()
+        self._again, self._snapshot = False, None
+
+        def replay(*_: Any, **__: Any) -> Any:
+            snapshot.put_gradients_back()
+            return losses[0]
+
+        if losses:
+            args, kwargs = with_closure(args, kwargs, replay)
+        return self._step(method, args, kwargs)
+
+    def _begin(self, snapshot: Snapshot) -> bool:
+        """The gradients are ready. Clip them if the wrappers hand them on, and say if it skips."""
+        if snapshot.has_tensors and not self._hook.is_stepping:
+            return False  # the wrappers have begun on earlier gradients, as SAM has
+        if self._hands_on is None:
+            snapshot.keep_gradients()
+        elif self._hands_on:
+            before = self._ledger.state, self._ledger.steps
+            self._skipped = self._clip(*scaler_of(self._wrappers[0], self._options))
+            self._clipped = None if self._skipped else (self._marks(), *before)
+        return self._skipped
 
     def _end(self) -> None:
-        snapshot, self._snapshot = self._snapshot, None
+        snapshot, self._snapshot, self._clipped = self._snapshot, None, None
         if snapshot is not None:
             snapshot.stop_watching()
             if self._skipped:
                 snapshot.restore()
-        if not (self._reached or self._skipped) and (snapshot or self._clipped):
-            self.hands_on = False  # it accumulates, so only the inner step sees the whole gradient
-        self._clipped = None
+            elif not self._reached:
+                self._hands_on = False  # it accumulates, so only the inner step sees the whole
         self._finish()
 
     def _marks(self) -> list[Any]:

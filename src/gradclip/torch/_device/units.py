@@ -8,7 +8,7 @@ from torch import Tensor
 from gradclip._core.backend import Units
 from gradclip.torch._device.groups import as_real
 from gradclip.torch._device.namespace import namespace_of
-from gradclip.torch._sparse import Sparse
+from gradclip.torch._sparse import Sparse, dequantized
 
 
 def unit_count(tensor: Tensor, units: Units) -> int:
@@ -17,7 +17,7 @@ def unit_count(tensor: Tensor, units: Units) -> int:
 
 
 def unit_norms(tensor: Tensor, units: Units) -> Tensor:
-    xp = namespace_of(tensor.device)
+    xp, tensor = namespace_of(tensor.device), dequantized(tensor)
     tensor = as_real(tensor if tensor.layout is torch.strided else Sparse(tensor).dense())
     view, within = _by_unit(tensor, units)
     if tensor.dtype is not torch.float64:
