@@ -1,5 +1,6 @@
 #include "items.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace nb = nanobind;
@@ -25,7 +26,7 @@ struct DLTensor {
 
 namespace {
 
-constexpr int32_t kDLPackCpu = 1;
+constexpr int32_t kDLPackCpu = 1, kDLPackCuda = 2, kDLPackRocm = 10;
 
 // A DLManagedTensorVersioned, and the one number that it holds.
 struct Scalar {
@@ -83,6 +84,61 @@ bool has_repeats(const nb::list& items) {
     return false;
 }
 
+// The number of elements, or -1 unless they fill a stretch of memory, in whatever order.
+int64_t dense_length(const DLTensor& tensor) {
+    if (tensor.rank && !tensor.strides) return -1;
+    int64_t length = 1;
+    bool contiguous = true;
+    for (int i = tensor.rank; i--; length *= tensor.shape[i])
+        contiguous &= tensor.shape[i] == 1 || tensor.strides[i] == length;
+    if (contiguous || !length) return length;
+    for (int64_t reach = 1; reach < length;) {
+        int i = 0;
+        while (i < tensor.rank && (tensor.shape[i] == 1 || tensor.strides[i] != reach)) ++i;
+        if (i == tensor.rank) return -1;
+        reach *= tensor.shape[i];
+    }
+    return length;
+}
+
+// Whether it holds real floating-point numbers, on a device whose pointers are addresses.
+bool is_addressable(const DLTensor& tensor) {
+    const int32_t device = tensor.device_type;
+    Type type;
+    return (device == kDLPackCpu || device == kDLPackCuda || device == kDLPackRocm) &&
+           tensor.lanes == 1 && find_type(type, [&](const Known& known) {
+               return known.dlpack_code == tensor.code && known.type.size() * 8 == tensor.bits;
+           }) && !type.complex;
+}
+
+// The tensors of one device and dtype.
+struct Group {
+    DLTensor first;
+    nb::list positions, tensors;
+    std::vector<int64_t> rows, addresses;
+
+    bool takes(const DLTensor& tensor) const {
+        return tensor.device_type == first.device_type && tensor.device_id == first.device_id &&
+               tensor.code == first.code && tensor.bits == first.bits;
+    }
+
+    void add_row(size_t position, int64_t length, int64_t address) {
+        rows.push_back(position);
+        rows.push_back(length);
+        addresses.push_back(address);
+    }
+};
+
+nb::bytes as_bytes(const std::vector<int64_t>& values) {
+    return nb::bytes(values.data(), values.size() * sizeof(int64_t));
+}
+
+bool any_overlap(std::vector<std::pair<int64_t, int64_t>>& extents) {
+    std::sort(extents.begin(), extents.end(), [](auto a, auto b) { return a.first < b.first; });
+    auto overlap = [](auto a, auto b) { return b.first < a.second; };
+    return std::adjacent_find(extents.begin(), extents.end(), overlap) != extents.end();
+}
+
 }  // namespace
 
 void look_ahead(nb::handle list, size_t position) {
@@ -117,6 +173,50 @@ nb::set classes(nb::list items) {
         if (nb::handle type = nb::handle(PyList_GET_ITEM(items.ptr(), i)).type(); !type.is(last))
             found.add(last = type);
     return found;
+}
+
+nb::object locate(nb::list items) {
+    std::vector<Group> groups;
+    std::vector<size_t> missing;
+    std::vector<std::pair<int64_t, int64_t>> extents;
+    extents.reserve(items.size());
+    PyTypeObject* last_class = nullptr;
+    const ExchangeApi* api = nullptr;
+    for (size_t i = 0; i < items.size(); ++i) {
+        look_ahead(items, i);
+        nb::object item = nb::borrow(PyList_GET_ITEM(items.ptr(), i));
+        if (item.is_none()) {
+            missing.push_back(i);
+            continue;
+        }
+        if (Py_TYPE(item.ptr()) != last_class) api = exchange_api(last_class = Py_TYPE(item.ptr()));
+        DLTensor tensor;
+        if (!api || api->describe(item.ptr(), &tensor) != 0 || !is_addressable(tensor)) {
+            PyErr_Clear();
+            return nb::none();
+        }
+        const int64_t length = dense_length(tensor);
+        if (length == 0) {
+            missing.push_back(i);
+            continue;
+        }
+        if (length < 0 || !tensor.data) return nb::none();
+        auto group = groups.begin();
+        while (group != groups.end() && !group->takes(tensor)) ++group;
+        if (group == groups.end()) group = groups.insert(group, Group{tensor, {}, {}, {}, {}});
+        const int64_t address = reinterpret_cast<intptr_t>(tensor.data + tensor.byte_offset);
+        group->positions.append(i);
+        group->tensors.append(item);
+        group->add_row(i, length, address);
+        extents.emplace_back(address, address + length * (tensor.bits / 8));
+    }
+    if (groups.empty()) return nb::none();
+    for (size_t position : missing) groups[0].add_row(position, 0, 0);
+    nb::list found;
+    for (const Group& group : groups)
+        found.append(nb::make_tuple(group.positions, group.tensors, as_bytes(group.rows),
+                                    as_bytes(group.addresses)));
+    return nb::make_tuple(found, any_overlap(extents));
 }
 
 nb::object scalar(nb::type_object kind, double value, bool wide) {

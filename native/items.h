@@ -19,6 +19,9 @@ void look_ahead(nanobind::handle list, size_t position);
 nanobind::object attributes(nanobind::list owners, nanobind::str name);
 nanobind::set classes(nanobind::list items);
 
+// Sorts tensors by device and dtype for the GPU engines. It reads none of their elements.
+nanobind::object locate(nanobind::list items);
+
 nanobind::object scalar(nanobind::type_object kind, double value, bool wide);
 
 class ItemReader {

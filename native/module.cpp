@@ -114,6 +114,7 @@ NB_MODULE(_native, module) {
 #endif
     module.def("attributes", attributes);
     module.def("classes", classes);
+    module.def("locate", locate);
     module.def("scalar", scalar);
     module.def("kernel_sets", available_sets);
     module.def("kernel_set", [] { return current_set().name; });

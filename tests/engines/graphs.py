@@ -4,11 +4,11 @@ import contextlib
 
 import pytest
 import torch
-from targets import ON_GPU, no_sync
+from targets import LACKING, ON_GPU, no_sync
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gradclip.torch._device import deciding, traits, transfer, triton
+from gradclip.torch._device import deciding, traits, transfer
 
 
 @contextlib.contextmanager
@@ -24,7 +24,10 @@ def capture():
         for module in (transfer, deciding, traits):
             patch.setattr(module, "is_capturing", lambda device: True)
         patch.setattr(transfer.Transfer, "has_arrived", _refuse_query)
-        patch.setattr(triton, "launch", tape.defer(triton.launch))
+        if "triton" not in LACKING:
+            from gradclip.torch._device import triton
+
+            patch.setattr(triton, "launch", tape.defer(triton.launch))
         with tape:
             yield tape
     tape.take_back()

@@ -13,11 +13,19 @@ from typing import NamedTuple
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from gradclip.torch._device.traits import TRAITS, Traits
 
 DEVICE = os.environ.get("GRADCLIP_TEST_DEVICE", "cpu")
 ON_GPU = DEVICE != "cpu"
+LACKING = os.environ.get("GRADCLIP_TEST_LACKING", "").split()
+"""What gpu_check.py has found missing, and has said so. Elsewhere a missing package is an error."""
+
+
+def need(name):
+    if name in LACKING:
+        pytest.skip(f"this machine lacks {name}")
 
 
 class Target(NamedTuple):
@@ -65,7 +73,11 @@ class Watch(TorchDispatchMode):
         name = func.overloadpacket.__name__
         results = result if isinstance(result, (list, tuple)) else [result]
         self.dtypes.update(x.dtype for x in results if isinstance(x, torch.Tensor))
-        if func.namespace == "aten" and not (func.is_view or "empty" in name):
+        places = {
+            x.device.type for x in tree_leaves([args, result]) if torch.is_tensor(x) and x.ndim
+        }
+        on_host = ON_GPU and "cpu" in places  # or a copy between the two
+        if func.namespace == "aten" and not (func.is_view or "empty" in name or on_host):
             self.launches += [name] * (len(args[0]) if _goes_by_tensor(name, args) else 1)
         return result
 

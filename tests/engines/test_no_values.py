@@ -80,17 +80,19 @@ def test_a_fused_optimizer_on_fake_gpus(devices, rules, scaled, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
-def test_triton_on_a_fake_gpu(monkeypatch):
+@pytest.mark.parametrize("devices", [["cuda:0"], ["cuda:0", "cuda:1"]], ids=str)
+def test_triton_on_a_fake_gpu(monkeypatch, devices):
     """All but the launches themselves, which need real memory."""
     launched = []
     monkeypatch.setattr(triton, "_check", lambda group: None)
     monkeypatch.setattr(triton, "launch", lambda kernel, *_: launched.append(kernel))
     with FakeTensorMode():
-        params = parameters(["cuda:0", "cuda:1"], DTYPES[:3])
+        params = parameters(devices, DTYPES[:3])
         optimizer = torch.optim.AdamW([(str(i), p) for i, p in enumerate(params)], fused=True)
         attach(optimizer, EVERY_RULE, engine="triton", nonfinite="zero")
         optimizer.step()
-    assert set(launched) == {kernels.measure_chunks, kernels.write_chunks}
+    assert {kernels.measure_chunks, kernels.write_chunks} <= set(launched)
+    assert (kernels.walk_units in launched) == (len(devices) == 1)
 
 
 def test_a_clip_by_hand_says_that_it_needs_values():

@@ -84,6 +84,17 @@ def train(name, engine, device, scaled, bad):
     return {k: w.cpu() for k, w in training.weights(model).items()}, state, clipper.report
 
 
+def has_fused_adagrad(device):
+    param = torch.zeros(1, device=device, requires_grad=True)
+    param.grad = torch.ones_like(param)
+    try:
+        torch.optim.Adagrad([param], fused=True).step()
+    except RuntimeError:
+        assert device != "cpu"
+        return False
+    return True
+
+
 def _settings(optimizer, name):
     kind = name.removeprefix("fused ")
     return training.OPTIMIZERS[kind] | {"lr": 0.01} | ({"fused": True} if kind != name else {})
@@ -99,6 +110,8 @@ def _settings(optimizer, name):
     indirect=["target"],
 )
 def test_training_matches_the_cpu_kernels(target, slow_device, monkeypatch, name, scaled, bad):
+    if name == "fused Adagrad" and not has_fused_adagrad(target.device):
+        pytest.skip("this torch has no fused Adagrad on CUDA")
     weights, state, report = train(name, target.engine, target.device, scaled, bad)
     monkeypatch.undo()
     wanted, wanted_state, wanted_report = train(name, "auto", "cpu", scaled, bad)
@@ -147,6 +160,39 @@ def test_all_else_waits_once(target, tmp_path, rules, nonfinite):
                 math.hypot(*report.norms.values())
             )
         assert len(found) == 1
+
+
+@BOTH
+@pytest.mark.parametrize("rule", [Value(low=-1), Value(high=1)], ids=repr)
+def test_a_bound_on_one_side_waits_once(target, rule):
+    params = [target.parameter([-2, 2][:size]) for size in (1, 2, 2, 2, 2)]
+    clipper = Clipper(params, rule, nonfinite="raise", engine=target.engine)
+    with syncs() as found:
+        clipper.clip()
+    assert (len(found), params[1].grad.tolist()) == (1, [-1, 2] if rule.low else [-2, 1])
+
+
+@only(FOREACH)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_stacks_and_selections_give_what_the_cpu_kernels_do(target, monkeypatch, dtype):
+    def step(device, engine):
+        torch.manual_seed(0)
+        grads = [torch.randn(shape).to(device, dtype) for shape in [(), (3, 2), (2, 3)] * 7]
+        grads[4][0, 0] = math.nan
+        params = [target.parameter(grad) for grad in [*grads[:-1], grads[-1].t().contiguous().t()]]
+        optimizer = torch.optim.SGD([(str(i), p) for i, p in enumerate(params)], fused=True)
+        rules = [TensorNorm(2), Value(low=-1), AGC(900), GlobalNorm(2, only="1*"), Value(high=1)]
+        rules += [GlobalNorm(1, only="*2"), GlobalNorm(2, only="1*")]
+        attach(optimizer, rules, engine=engine, nonfinite="zero")
+        optimizer.step()
+        return [param.grad.cpu() for param in params]
+
+    monkeypatch.setattr("gradclip.torch._device.groups._MOST_IN_A_STACK", 18)
+    found = step(target.device, target.engine)
+    monkeypatch.undo()
+    torch.testing.assert_close(
+        found, step("cpu", "auto"), atol=1e-6, rtol=8 * torch.finfo(dtype).eps
+    )
 
 
 @BOTH

@@ -9,16 +9,23 @@ import reference
 import torch
 from targets import ON_GPU, TRITON, on_host, only
 
-from gradclip import GlobalNorm, Value
+from gradclip import AGC, GlobalNorm, Value
 from gradclip.torch import Clipper, clip_grad_norm_, get_total_norm
-from gradclip.torch._device import triton
+from gradclip.torch._device import tables, triton
 
 pytestmark = only(TRITON)
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    for name, size in {"CHUNK": 64, "BLOCK": 16, "_JOIN_BLOCK": 2}.items():
+    for name, size in {
+        "CHUNK": 64,
+        "BLOCK": 16,
+        "JOIN": 2,
+        "SHORT": 3,
+        "ROWS": 2,
+        "COLUMNS": 4,
+    }.items():
         monkeypatch.setattr(triton, name, size)
 
 
@@ -83,22 +90,97 @@ def test_a_factor_of_one_writes_nothing(target):
     assert grad.view(torch.int32).item() == signalling.item()
 
 
-def test_the_table_is_kept_until_gradients_move(target):
+def test_only_the_addresses_are_uploaded_when_gradients_move(target, monkeypatch):
+    upload, sent = tables.upload, []
+    monkeypatch.setattr(tables, "upload", lambda x, *to: sent.append(x.tolist()) or upload(x, *to))
     param = target.parameter([3, 4])
     clipper, old = Clipper([param], GlobalNorm(1), engine="triton"), param.grad
-    triton._build.cache_clear()
     clipper.clip()
+    tables._kept_apart.cache_clear()
     clipper.clip()
-    assert triton._build.cache_info().misses == 1
+    sent.clear()
+    clipper.clip()
+    assert sent == []
     param.grad = target.tensor([8, 6])
     assert clipper.clip().norm == 10
-    assert triton._build.cache_info().misses == 2
+    assert sent == [[param.grad.data_ptr()]]
     assert [*old.tolist(), *param.grad.tolist()] == pytest.approx([0.6, 0.8, 0.8, 0.6])
+
+
+@pytest.mark.parametrize("native", [True, False], ids=["native", "not-built"])
+def test_each_norm_lands_at_its_position(target, small_chunks, monkeypatch, native):
+    if not native:
+        monkeypatch.setattr("gradclip._kernels.runtime.native", None)
+    sizes = [None, 130, 0, 3, None, 200, 1]
+    dtypes = [torch.float16, torch.float32, torch.float64]
+    grads = [
+        None if size is None else target.tensor([1] * size, dtypes[i % 3])
+        for i, size in enumerate(sizes)
+    ]
+    for _ in range(2):  # the counters must be back at 0
+        ((each, total, multiplier),) = triton.TritonGradients(grads, None).measure([2.0])
+        assert each.tolist() == pytest.approx([math.sqrt(size or 0) for size in sizes], rel=1e-12)
+        assert (total.item(), multiplier.item()) == (pytest.approx(334**0.5, rel=1e-12), 1)
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU chooses the order itself")
+def test_the_order_of_the_programs_changes_no_bit(target, small_chunks, monkeypatch):
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    grads, found, place = cut_up(target, torch.float32)[1], set(), builder.set_grid_idx
+    for seed in range(3):
+        order = np.random.default_rng(seed).permutation(sum(-(-len(g) // 64) for g in grads))
+        monkeypatch.setattr(builder, "set_grid_idx", lambda x, y, z, o=order: place(o[x], y, z))
+        ((each, total, _),) = triton.TritonGradients(grads, None).measure([2.0])
+        found.add((*each.tolist(), total.item()))
+    assert [norms[-1] for norms in found] == [pytest.approx(reference.norm(map(on_host, grads)))]
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only a GPU runs programs at the same time")
+def test_many_programs_on_two_streams_never_race(target):
+    torch.manual_seed(0)
+    grads = [torch.randn(n, device="cuda") for n in [20_000_000, *[40_000] * 500, *[7] * 2000]]
+    wanted = torch.stack([grad.double().square().sum() for grad in grads]).sum().sqrt()
+    streams, ratios = [torch.cuda.Stream() for _ in range(2)], []
+    for k in range(100):  # a stale partial sum would be off by a power of two
+        torch._foreach_mul_(grads, 0.5 if k % 2 else 2.0)
+        torch.cuda.synchronize()
+        norms = []
+        for stream in streams:
+            with torch.cuda.stream(stream):
+                norms.append(get_total_norm(grads))
+        torch.cuda.synchronize()
+        ratios += [norm.item() / (1 if k % 2 else 2) for norm in norms]
+    assert [*set(ratios)] == [pytest.approx(wanted.item(), rel=1e-6)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_agc_in_every_layout(target, small_chunks, monkeypatch, dtype):
+    def clip(device, engine):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(
+            torch.nn.Linear(11, 2),
+            torch.nn.Linear(2, 5, bias=False),
+            torch.nn.Embedding(5, 6),
+            torch.nn.Conv2d(2, 2, 2, bias=False).to(memory_format=torch.channels_last),
+            torch.nn.ConvTranspose1d(4, 2, 2, groups=2, bias=False),
+            torch.nn.ConvTranspose2d(4, 4, 2, groups=2).to(memory_format=torch.channels_last),
+        )
+        for param in model.parameters():
+            param.grad = torch.randn_like(param) * param.detach().abs().mean()
+        model[1].weight.grad = model[1].weight.grad.t().contiguous().t()
+        Clipper(model.to(device, dtype), AGC(0.8, exclude="5.bias"), engine=engine).clip()
+        return [param.grad.cpu() for param in model.parameters()]
+
+    monkeypatch.setattr("gradclip.torch._device.foreach.stacks", None)  # torch must have no part
+    found = clip(target.device, "triton")
+    monkeypatch.undo()
+    torch.testing.assert_close(found, clip("cpu", "auto"))
 
 
 class TestItIsNeverSwappedForAnother:
     def test_without_a_gpu(self, target, monkeypatch):
-        monkeypatch.setattr(triton, "is_interpreted", lambda: False)
+        monkeypatch.setattr(triton, "KERNEL_DEVICE", "cuda")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         with pytest.raises(RuntimeError, match="needs a CUDA GPU"):
             Clipper([target.parameter([1])], [], engine="triton")

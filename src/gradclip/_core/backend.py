@@ -83,6 +83,24 @@ class Backend:
         """Whether a write changed an element on any rank, given whether it did on this one."""
         return changed
 
+    def read(self, orders: Sequence[float]) -> Sequence[tuple[Array, Array, Array]] | None:
+        """`measure` in the host's numbers, where a device has a shorter way to hand them over."""
+        return None
+
+    def shrink(self, limit: float, total: Array, multiplier: Array, *, gated: bool = False) -> bool:
+        """Scale to `limit` and say so, if the write can find the factor by itself.
+
+        A NaN `total` spreads, and inf gives zeros. With `gated`, neither writes anything.
+        """
+        return False
+
+    def share_factors(self, marks: Sequence[int]) -> None:
+        """Promise that `scale` gets equal factors where marks are equal, and 1 where one is 0."""
+
+    def device_norm(self, total: Array, multiplier: Array) -> Array:
+        """What one of PyTorch's drop-ins returns, where `xp` is not eager."""
+        raise NotImplementedError
+
     def can_fold(self) -> bool:
         """Whether a fused optimizer would apply one factor as exactly as `scale`, and sooner."""
         return False

@@ -56,6 +56,7 @@ class Plan:
         self._first_units = self._bound[0].units if rules and isinstance(rules[0], AGC) else None
         self._limits = [getattr(rule, rule._scheduled, None) for rule in rules]
         self._computed = [i for i, limit in enumerate(self._limits) if callable(limit)]
+        self._marks = _marks(self._bound, len(entries))
         self.is_one_global_norm = _is_one_global_norm(self._bound)
         scheduled = any(x is not None and not isinstance(x, float) for x in self._limits)
         self.depends_on_past = scheduled or any(rule._shapes() for rule in rules)
@@ -87,6 +88,8 @@ class Plan:
         norm is of the true size, and the gradients keep that scale. `gated` keeps a device from
         writing to gradients that are not finite. A norm above `largest` counts as not finite.
         """
+        if self._marks is not None and isinstance(backend, Backend):
+            backend.share_factors(self._marks)
         walk = _Walk(xp, backend, self.orders, loss_scale, self._first_units if xp.eager else None)
         raw_norms, total, _ = walk.first.raw()
         finite = xp.isfinite(total)
@@ -142,6 +145,15 @@ def _bind(rule: Rule, entries: Sequence[Entry]) -> _Bound:
     if isinstance(rule, AGC):
         units = [rule._units(e) if s else None for e, s in zip(entries, selected, strict=True)]
     return _Bound(rule, None if all(selected) else selected, units)
+
+
+def _marks(bound: list[_Bound], count: int) -> list[int] | None:
+    """For each tensor, a bit for each norm rule that selects it, if each gives one factor."""
+    norms = [x for x in bound if isinstance(x.rule, NormRule)]
+    if any(Needs.EACH in x.rule._needs for x in norms) or all(x.selected is None for x in norms):
+        return None
+    columns = [x.selected or [True] * count for x in norms]
+    return [sum(bit << k for k, bit in enumerate(bits)) for bits in zip(*columns, strict=True)]
 
 
 def _is_one_global_norm(bound: list[_Bound]) -> bool:

@@ -72,12 +72,16 @@ def step_on_device(
     ((each, total, multiplier),) = backend.measure(_TWO_NORM)
     finite = total < (largest if largest == math.inf else largest / multiplier)
     skipped = xp.logical_not(finite)
-    if is_plain(xp, limit, multiplier):
-        factor = xp.factor(limit, total if loss_scale is None else total / loss_scale, xp.dtype)
+    unscaled = total if loss_scale is None else total / loss_scale
+    if backend.shrink(limit, unscaled, multiplier, gated=True):
+        scale = None
+    elif is_plain(xp, limit, multiplier):
+        factor = xp.factor(limit, unscaled, xp.dtype)
         scale = Scale(factor, factor)  # no root is needed in this range
     else:
-        unscaled = multiplier if loss_scale is None else multiplier / loss_scale
-        scale = shrink(xp, limit, total, unscaled)
+        scale = shrink(
+            xp, limit, total, multiplier if loss_scale is None else multiplier / loss_scale
+        )
 
     def outcome(read: list[Array]) -> Outcome:
         before, norms = State(read[0], read[1], read[2], ({},)), KnownNorms(read[3:6])
@@ -95,6 +99,8 @@ def shrink_to(backend: Backend, limit: float, total: Array, multiplier: Array) -
         return
     if xp.eager and multiplier == 1 and limit / total >= xp.tiny:
         backend.scale(limit / total, 1.0)
+    elif backend.shrink(limit, total, multiplier):
+        return
     elif not xp.eager and is_plain(xp, limit, multiplier):
         backend.scale(xp.factor(limit, xp.array(total), backend.factor_dtype), 1.0)
     else:

@@ -14,6 +14,13 @@ def attributes(owners: list[Any], name: str) -> list[Any] | None:
     """That attribute of each owner, or `None` if one owner is listed twice."""
 
 def classes(items: list[Any]) -> set[type]: ...
+def locate(items: list[Any]) -> tuple[list[tuple[list[int], list[Any], bytes, bytes]], bool] | None:
+    """`(positions, tensors, rows, addresses)` for each device and dtype, and whether any overlap.
+
+    The bytes are int64: a (position, length) and an address for each tensor. The first group's end
+    with a length of 0 for each that is missing or empty. `None` unless all are dense and real.
+    """
+
 def scalar(kind: type, value: float, wide: bool) -> Any:
     """A float32 or float64 tensor of rank 0, or `None` if `kind` has no DLPack exchange API."""
 

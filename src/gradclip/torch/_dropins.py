@@ -175,10 +175,9 @@ def _clip_norm(
         )
     shrink_to(backend, limit, total, multiplier)
     # A norm beyond its dtype reads as the largest number, since inf means a fault.
-    wide = backend.wide
     if not xp.eager:
-        return xp.norm_as(total, multiplier, torch.float64 if wide else torch.float32)
-    norm = total * multiplier
+        return backend.device_norm(total, multiplier)
+    wide, norm = backend.wide, total * multiplier
     return cpu_scalar(_LARGEST[wide] if _LARGEST[wide] < norm and total < math.inf else norm, wide)
 
 

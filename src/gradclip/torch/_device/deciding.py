@@ -38,6 +38,8 @@ def decide_and_wait(
         )
     ledger.catch_up()
     if ledger.xp is HOST and not plan.writes_elements:
+        if loss_scale is None and found_inf is None and (known := backend.read(plan.orders)):
+            return ledger.decide(KnownNorms([x for triple in known for x in triple]))
         found = [x for triple in backend.measure(plan.orders) for x in triple]
         numbers = [*found, _scalar(xp, loss_scale), found_inf]
         *found, scale, overflowed = Transfer(numbers, xp.device).open()

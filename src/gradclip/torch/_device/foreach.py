@@ -16,16 +16,19 @@ from torch.autograd.graph import increment_version
 from gradclip._core.backend import Backend, Units
 from gradclip._rules.namespace import Array
 from gradclip.torch._device import units as by_unit
-from gradclip.torch._device.groups import Group, Groups, Write, as_real
+from gradclip.torch._device.groups import Group, Groups, Write, as_real, stacks
 from gradclip.torch._device.namespace import DeviceNamespace, namespace_of
-from gradclip.torch._device.traits import is_wide, move, sum_dtype, traits
+from gradclip.torch._device.traits import move, sum_dtype, traits
+from gradclip.torch._sparse import Sparse, dequantized
 
 _CPU = torch.device("cpu")
 _TINY32 = 2.0**-126
-MOST_PLAIN_ORDER = 6  # up to here, float64 holds the power of every float32
+_MOST_PLAIN_ORDER = 6  # up to here, float64 holds the power of every float32
 
 
 class ForeachGradients(Backend):
+    _marks: Sequence[int] | None = None
+
     def __init__(self, grads: Sequence[Tensor | None], params: Sequence[Tensor] | None) -> None:
         self._groups = Groups(grads, params)
         devices = [group.device for group in self._groups.for_reading()]
@@ -46,7 +49,7 @@ class ForeachGradients(Backend):
 
     @property
     def wide(self) -> bool:
-        return any(is_wide(grad) for grad in self._groups.grads if grad is not None)
+        return any(group.dtype is torch.float64 for group in self._groups.for_reading())
 
     # Measuring
 
@@ -55,37 +58,33 @@ class ForeachGradients(Backend):
             return [self._measure(p) for p in orders]
 
     def _measure(self, p: float) -> tuple[Array, Array, Array]:
-        xp, groups = self.xp, self._groups.for_reading()
-        if p != 2:
-            groups = [part for group in groups for part in self._with_moduli(group)]
-        if all(self._sums_safely(group, p) for group in groups):
-            each = self._each(groups, p)
+        xp, groups = self.xp, self._readable(p)
+        if all(_sums_safely(group, p) for group in groups):
+            each = self._vector(groups, [_norms(group, p) for group in groups])
             return each, torch.linalg.vector_norm(each, p), 1.0
-        largest, ratios = self._largest_and_ratios(groups, p)
+        largest = self._vector(groups, [_norms(group, math.inf) for group in groups])
+        divisors = xp.where((largest > 0) & xp.isfinite(largest), largest, 1.0).unbind()
+        ratios = self._vector(groups, [_relative_norms(group, p, divisors) for group in groups])
         multiplier = xp.where(xp.max(largest) > xp.huge * 2.0**-40, 2.0**40, 1.0)
         each = largest / multiplier * ratios
         return each, xp.norm(each, p), multiplier
 
-    def _each(self, groups: list[Group], p: float) -> Tensor:
-        return self._spread(groups, [_norms(group, p) for group in groups])
+    def device_norm(self, total: Tensor, multiplier: Array) -> Tensor:
+        if {group.dtype for group in self._groups.for_reading()} == {torch.float16}:
+            return total.float()  # no norm of float16 is beyond it
+        return self.xp.norm_as(total, multiplier, torch.float64 if self.wide else torch.float32)
 
-    def _largest_and_ratios(self, groups: list[Group], p: float) -> tuple[Tensor, ...]:
-        """Each tensor's largest magnitude, and its norm over that."""
-        xp, largest = self.xp, self._each(groups, math.inf)
-        divisors = xp.where((largest > 0) & xp.isfinite(largest), largest, 1.0).unbind()
-        return largest, self._spread(groups, [_relative_norms(g, p, divisors) for g in groups])
-
-    def _sums_safely(self, group: Group, p: float) -> bool:
-        """Whether to sum powers as they are. The careful way takes two more passes."""
-        if p == math.inf:
-            return True
-        if group.dtype is torch.float64:
-            return p in (1, 2) and traits(group.device).multi_tensor
-        return p in (1, 2) or (p <= MOST_PLAIN_ORDER and traits(group.device).float64)
+    def _readable(self, p: float) -> list[Group]:
+        groups = self._groups.for_reading()
+        if p == 2 or (groups and groups[0].rows):  # the native call takes no complex numbers
+            return groups
+        with torch.no_grad():
+            return [part for group in groups for part in self._with_moduli(group)]
 
     def _with_moduli(self, group: Group) -> list[Group]:
         """Only the 2-norm of complex numbers is that of their parts."""
-        grads, wide = self._groups.grads, _sum_dtype(group)
+        grads = self._groups.grads
+        wide = torch.promote_types(group.dtype, sum_dtype(group.device))
         real, moduli = Group(*group[:3], [], []), Group(group.device, wide, False, [], [])
         for i, tensor in zip(group.positions, group.tensors, strict=True):
             into = moduli if grads[i].is_complex() else real
@@ -95,13 +94,16 @@ class ForeachGradients(Backend):
             )
         return [part for part in (real, moduli) if part.tensors] if moduli.tensors else [group]
 
-    def _spread(self, groups: list[Group], norms: list[Sequence[Tensor]]) -> Tensor:
+    def _vector(self, groups: list[Group], norms: list[Sequence[Tensor]]) -> Tensor:
         """One vector on the first device, with 0 for the gradients that are in no group."""
         xp = self.xp
         entries: list[Any] = [None] * len(self._groups.grads)
         for group, found in zip(groups, norms, strict=True):
             if group.device != xp.device or found[0].dtype is not xp.dtype:
-                found = move(torch.stack(list(found)).to(xp.dtype), xp.device).unbind()
+                joined = move(torch.stack(list(found)).to(xp.dtype), xp.device)
+                if len(found) == len(entries):
+                    return joined
+                found = joined.unbind()
             if len(found) == len(entries):
                 return torch.stack(list(found))
             for i, norm in zip(group.positions, found, strict=True):
@@ -115,20 +117,28 @@ class ForeachGradients(Backend):
 
     # Writing
 
+    def share_factors(self, marks: Sequence[int]) -> None:
+        self._marks = marks
+
     def scale(self, first: Array, second: Array) -> None:
-        write = _scaling(first, second)
+        marks = self._marks if isinstance(first, Tensor) and first.ndim else None
+        write = _scaling(first, second) if marks is None else lambda i: marks[i] or None
         if write is _nothing:
             return
         with torch.no_grad():
             for group in self._scaled_groups(write):
-                self._scale(group, first, second)
+                if marks is None:
+                    self._scale(group, first, second)
+                    continue
+                for part in group.split(marks.__getitem__):
+                    self._scale(part, *(x.select(0, part.positions[0]) for x in (first, second)))
             self._groups.commit()
 
     def _scaled_groups(self, write: Write | None) -> list[Group]:
         return self._groups.for_writing(write, linear=True)
 
     def _scale(self, group: Group, first: Array, second: Array) -> None:
-        for factor in _stages(group.dtype, first, second):
+        for factor in _factors(group.dtype, first, second):
             if isinstance(factor, Tensor):
                 _multiply(group, _on(group.device, factor))
             else:
@@ -138,11 +148,12 @@ class ForeachGradients(Backend):
         self, low: Array, high: Array, selected: Sequence[bool] | None, *, measure: bool = True
     ) -> Array:
         changed = []
+        if isinstance(low, Tensor) != isinstance(high, Tensor):  # torch would read the tensor
+            low, high = self.xp.array(low), self.xp.array(high)
         with torch.no_grad():
             write = None if selected is None else lambda i: selected[i] or None
             for group in self._groups.for_writing(write):
-                bounds = _bound(group, low), _bound(group, high)
-                changed.append(self._clamp(group, *bounds, measure))
+                changed.append(self._clamp(group, _bound(group, low), _bound(group, high), measure))
             self._groups.commit()
         found = [move(flag, self.xp.device) for flag in changed if flag is not None]
         if not found:
@@ -152,8 +163,8 @@ class ForeachGradients(Backend):
     def _clamp(self, group: Group, low: Array, high: Array, measure: bool) -> Tensor | None:
         changed = _is_outside(group, low, high) if measure else None
         if isinstance(low, Tensor) or not _is_multi(group):
-            for tensor in group.tensors:
-                tensor.clamp_(low, high)
+            for _, stack in stacks(group.positions, group.tensors, write=True):
+                stack.clamp_(low, high)
             return changed
         if low > -math.inf:
             torch._foreach_clamp_min_(group.tensors, low)
@@ -168,8 +179,8 @@ class ForeachGradients(Backend):
             self._groups.commit()
 
     def _zero_nonfinite(self, group: Group) -> None:
-        for tensor in group.tensors:
-            tensor.nan_to_num_(0.0, 0.0, 0.0)
+        for _, stack in stacks(group.positions, group.tensors, write=True):
+            stack.nan_to_num_(0.0, 0.0, 0.0)
 
     # AGC
 
@@ -178,8 +189,9 @@ class ForeachGradients(Backend):
             raise ValueError("AGC compares gradients with their weights, so it needs parameters.")
         chosen = self._with_units(units)
         with torch.no_grad():
-            of_grads = self._unit_norms(self._groups.grads, chosen)
-            return of_grads, self._unit_norms(self._groups.params, chosen), 1.0
+            weights = {i: dequantized(self._groups.params[i]) for i in chosen}
+            grads = {i: self._groups.grads[i] for i in chosen}
+            return self._unit_norms(grads, chosen), self._unit_norms(weights, chosen), 1.0
 
     def scale_units(self, units: Sequence[Units | None], first: Array, second: Array) -> None:
         chosen, groups = self._with_units(units), self._groups
@@ -187,36 +199,48 @@ class ForeachGradients(Backend):
         order = {i: k for k, i in enumerate(chosen)}
         with torch.no_grad():
             for group in groups.for_writing(lambda i: i if i in chosen else None):
-                stages = _stages(group.dtype, first, second)
-                parts = [_on(group.device, factor).split(counts) for factor in stages]
-                for i, tensor in zip(group.positions, group.tensors, strict=True):
-                    factors, sparse = [part[order[i]] for part in parts], groups.sparse(i)
-                    if sparse is None:
-                        by_unit.scale_units(tensor, chosen[i], factors)
-                    else:
-                        dense = sparse.dense()
-                        by_unit.scale_units(as_real(dense), chosen[i], factors)
-                        sparse.take_from(dense)
+                factors = [_on(group.device, x) for x in _factors(group.dtype, first, second)]
+                parts = [factor.split(counts) for factor in factors]
+                dense = {i: s.dense() for i in group.positions if (s := groups.sparse(i))}
+                pairs = zip(group.positions, group.tensors, strict=True)
+                tensors = [as_real(dense.get(i, tensor)) for i, tensor in pairs]
+                for where, stack in stacks(group.positions, tensors, chosen, write=True):
+                    own = [[part[order[i]] for i in where] for part in parts]
+                    by_unit.scale_units(stack, chosen[where[0]], own)
+                for i, tensor in dense.items():
+                    groups.sparse(i).take_from(tensor)  # type: ignore[union-attr]
             groups.commit()
 
     def _with_units(self, units: Sequence[Units | None]) -> dict[int, Units]:
         pairs = enumerate(zip(self._groups.grads, units, strict=True))
         return {i: unit for i, (g, unit) in pairs if unit and g is not None and g.numel()}
 
-    def _unit_norms(self, tensors: Sequence[Tensor], chosen: dict[int, Units]) -> Tensor:
-        xp = self.xp
-        norms = [by_unit.unit_norms(tensors[i], unit) for i, unit in chosen.items()]
-        return (
-            torch.cat([move(x.to(xp.dtype), xp.device) for x in norms]) if norms else xp.arange(0)
-        )
+    def _unit_norms(self, tensors: dict[int, Tensor], chosen: dict[int, Units]) -> Tensor:
+        xp, norms = self.xp, {}
+        dense = (x if x.layout is torch.strided else Sparse(x).dense() for x in tensors.values())
+        for where, stack in stacks(chosen, map(as_real, dense), chosen):
+            found = by_unit.unit_norms(stack, chosen[where[0]])
+            norms.update(zip(where, move(found.to(xp.dtype), xp.device).unbind(), strict=True))
+        return torch.cat([norms[i] for i in chosen]) if norms else xp.arange(0)
 
 
 def _is_multi(group: Group) -> bool:
     return group.plain and traits(group.device).multi_tensor
 
 
-def _sum_dtype(group: Group) -> torch.dtype:
+def _sum_dtype(group: Group, p: float) -> torch.dtype:
+    if group.dtype is torch.float16 and p in (1, 2, math.inf) and _is_multi(group):
+        return torch.float32  # which holds these sums, and is faster on most GPUs
     return torch.float64 if group.dtype is torch.float64 else sum_dtype(group.device)
+
+
+def _sums_safely(group: Group, p: float) -> bool:
+    """Whether to sum powers as they are. The careful way takes two more passes."""
+    if p == math.inf:
+        return True
+    if group.dtype is torch.float64:
+        return p in (1, 2) and traits(group.device).multi_tensor
+    return p in (1, 2) or (p <= _MOST_PLAIN_ORDER and traits(group.device).float64)
 
 
 def _on(device: torch.device, factor: Tensor) -> Tensor:
@@ -224,7 +248,7 @@ def _on(device: torch.device, factor: Tensor) -> Tensor:
 
 
 def _norms(group: Group, p: float) -> Sequence[Tensor]:
-    dtype = _sum_dtype(group)
+    dtype = _sum_dtype(group, p)
     if _is_multi(group):
         return torch._foreach_norm(group.tensors, p, dtype=dtype)
     return [torch.linalg.vector_norm(tensor, p, dtype=dtype) for tensor in group.tensors]
@@ -251,7 +275,7 @@ def _scaling(first: Array, second: Array) -> Write | None:
     return lambda i: None if pairs[i] == (1, 1) else pairs[i]
 
 
-def _stages(dtype: torch.dtype, first: Array, second: Array) -> list[Array]:
+def _factors(dtype: torch.dtype, first: Array, second: Array) -> list[Array]:
     """What to multiply by. A factor that float64 cannot hold leaves nothing of a narrower type."""
     if isinstance(second, float) and second == 1:
         return [first]
@@ -272,10 +296,9 @@ def _multiply(group: Group, factor: Tensor) -> None:
             torch._amp_foreach_non_finite_check_and_unscale_(tensors, unread, factor.float())
             increment_version(tensors)
             return
-    # A factor with an axis makes torch multiply in the factor's dtype, and round once.
     factors = factor.view(-1, 1).unbind()
-    for i, tensor in zip(group.positions, tensors, strict=True):
-        (tensor if tensor.ndim else tensor.unsqueeze(0)).mul_(factors[i if factor.ndim else 0])
+    for where, stack in stacks(group.positions, tensors, write=True):
+        by_unit.scale_units(stack, (None, 1), [[factors[i if factor.ndim else 0] for i in where]])
 
 
 def _multiply_from_host(group: Group, factor: "float | np.ndarray") -> None:
@@ -312,5 +335,5 @@ def _is_outside(group: Group, low: Array, high: Array) -> Tensor:
     if not isinstance(low, Tensor) and low == -high and _is_multi(group):
         extremes = torch.stack(torch._foreach_norm(group.tensors, math.inf))
     else:
-        extremes = torch.stack([x for tensor in group.tensors for x in tensor.aminmax()])
+        extremes = torch.stack([x for _, s in stacks(*group[3:5]) for x in s.aminmax()])
     return (extremes.clamp(low, high) != extremes).any()

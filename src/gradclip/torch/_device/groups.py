@@ -1,23 +1,28 @@
 """Sorts gradients of every form into lists of real, strided tensors that one call can cover."""
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from gradclip._kernels import Span, sharing
+from gradclip._kernels import Span, runtime, sharing
+from gradclip.torch._device.traits import traits
 from gradclip.torch._sparse import SPARSE_LAYOUTS, Sparse
 
 Write = Callable[[int], Hashable | None]
 """Says what is to be done to a position: equal for equal writes, and `None` for none."""
 
 _PLAIN = (Tensor, torch.nn.Parameter, FakeTensor)  # torch 2.6 cannot trace a frozenset
+_ORDINARY = {Tensor, torch.nn.Parameter, type(None)}
 _REAL = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _COMPLEX = (torch.complex64, torch.complex128, torch.complex32)
 _LAYOUT, _SIZE = operator.attrgetter("layout"), operator.attrgetter("nbytes")
+
+# Copying 2**18 float32 elements there and back at 1 TB/s takes as long as one launch, about 5 µs.
+_MOST_TO_STACK, _MOST_IN_A_STACK = 1 << 18, 1 << 24
 
 
 class Group(NamedTuple):
@@ -27,6 +32,19 @@ class Group(NamedTuple):
     """No subclass, and no gaps. One tensor that is not would put a whole list on a slow path."""
     positions: list[int]
     tensors: list[Tensor]
+    rows: bytes = b""
+    addresses: bytes = b""
+    """These two are as the native `locate` gives them, if it made this group."""
+
+    def split(self, mark: Write) -> "list[Group]":
+        """A group for each value that `mark` gives to a position, except `None`."""
+        parts: dict[Hashable, Group] = {}
+        for position, tensor in zip(self.positions, self.tensors, strict=True):
+            if (key := mark(position)) is not None:
+                part = parts.get(key) or parts.setdefault(key, Group(*self[:3], [], []))
+                part.positions.append(position)
+                part.tensors.append(tensor)
+        return list(parts.values())
 
 
 class Groups:
@@ -45,9 +63,15 @@ class Groups:
     def for_reading(self) -> list[Group]:
         if self._read is None:
             self._odd = set()
-            usual = None if torch.compiler.is_compiling() else _usual_groups(self.grads)
-            self._read = usual or self._group(range(len(self.grads)), self._readable)
+            if not torch.compiler.is_compiling():
+                self._read = self._located() or _dense_groups(self.grads)
+            self._read = self._read or self._group(range(len(self.grads)), self._readable)
         return self._read
+
+    def are_dense(self, positions: Iterable[int]) -> bool:
+        """Whether these are real and strided, with no gaps, and hold just what they show."""
+        self.for_reading()
+        return self._odd.isdisjoint(positions)
 
     def is_aliased(self) -> bool:
         """Whether any gradient needs more than a write in place, once, to its memory."""
@@ -61,8 +85,13 @@ class Groups:
         """
         if torch.compiler.is_compiling():
             return self._stand_ins()
-        if write is None and not self.is_aliased():
-            return self.for_reading()
+        if not self.is_aliased():
+            groups = self.for_reading()
+            if write is None:
+                return groups
+            return [
+                x for group in groups for x in group.split(lambda i: write(i) is not None or None)
+            ]
         write = write or _same_for_all
         chosen = [i for g in self.for_reading() for i in g.positions if write(i) is not None]
         for i in self._odd.intersection(chosen):
@@ -88,6 +117,15 @@ class Groups:
     def sparse(self, position: int) -> Sparse | None:
         """The sparse gradient whose values `for_writing` listed at `position`, if it is one."""
         return self._sparse.get(position)
+
+    def _located(self) -> list[Group] | None:
+        """The groups from one native call, unless a gradient needs a closer look."""
+        ordinary = runtime.native and runtime.classes(self.grads) <= _ORDINARY
+        found = ordinary and runtime.native.locate(self.grads)
+        if not found or any(any(map(Tensor.is_neg, group[1])) for group in found[0]):
+            return None
+        self._sharing = None if found[1] else []
+        return [Group(group[1][0].device, group[1][0].dtype, True, *group) for group in found[0]]
 
     def _group(self, positions: Sequence[int], view: Callable[[int], Tensor]) -> list[Group]:
         groups: dict[tuple[torch.device, torch.dtype, bool], Group] = {}
@@ -159,8 +197,8 @@ class Groups:
         return self._sharing
 
 
-def _usual_groups(grads: list[Any]) -> list[Group] | None:
-    """The groups, unless a gradient needs a closer look. This takes half the time of a loop."""
+def _dense_groups(grads: list[Any]) -> list[Group] | None:
+    """As `_located`, where tensors show no address. It takes half the time of a loop."""
     present = [grad for grad in grads if grad is not None]
     if not (
         present
@@ -179,6 +217,30 @@ def _usual_groups(grads: list[Any]) -> list[Group] | None:
     ]
     groups.sort(key=lambda group: group.positions[0])
     return groups if all(group.dtype in _REAL for group in groups) else None
+
+
+def stacks(
+    positions: Iterable[int], tensors: Iterable[Tensor], kinds: Any = None, *, write: bool = False
+) -> Iterator[tuple[list[int], Tensor]]:
+    """The tensors along a new first axis, with their positions, for work that has no `_foreach_`.
+
+    Small ones of one shape, and of one of `kinds[position]`, are copied together to share launches.
+    """
+    alike: dict[Hashable, list[tuple[int, Tensor]]] = {}
+    for i, x in zip(positions, tensors, strict=True):
+        small = type(x) in _PLAIN and x.numel() <= _MOST_TO_STACK
+        small = small and traits(x.device).multi_tensor and not torch.compiler.is_compiling()
+        key = (x.device, x.dtype, x.shape, kinds and kinds[i]) if small else i
+        alike.setdefault(key, []).append((i, x))
+    for pairs in alike.values():
+        # Copying takes two launches, which a few tensors would not win back.
+        most = _MOST_IN_A_STACK // pairs[0][1].numel() if len(pairs) > 3 else 1
+        for start in range(0, len(pairs), most):
+            where, parts = map(list, zip(*pairs[start : start + most], strict=True))
+            stack = torch.stack(parts) if len(parts) > 1 else parts[0].unsqueeze(0)
+            yield where, stack
+            if write and len(parts) > 1:
+                torch._foreach_copy_(parts, stack.unbind())
 
 
 def as_real(tensor: Tensor) -> Tensor:

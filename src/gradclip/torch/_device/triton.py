@@ -1,13 +1,11 @@
 """The `triton` engine: a fixed number of launches for each dtype, however many tensors there are.
 
-AGC, and writes to a gradient with gaps between its elements, use torch's operations as `foreach`
-does.
+What the kernels cannot reach, such as a gradient with gaps, is left to torch's operations.
 """
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,17 +14,19 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from gradclip._core.backend import Units
+from gradclip._kernels import runtime
 from gradclip._rules.namespace import Array
 from gradclip.torch._device import kernels
-from gradclip.torch._device.foreach import MOST_PLAIN_ORDER, ForeachGradients
-from gradclip.torch._device.groups import Group, Write
-from gradclip.torch._device.namespace import namespace_of
-from gradclip.torch._device.traits import is_lasting, move, upload
+from gradclip.torch._device.foreach import ForeachGradients
+from gradclip.torch._device.groups import Group, Groups, Write
+from gradclip.torch._device.tables import chunk_table, unit_layout, unit_table
+from gradclip.torch._device.traits import move, upload
 
 # Not tuned on a GPU: `benchmarks/gpu.py --tune` tries others. A thread loads 64 bytes of float32.
 CHUNK, BLOCK, WARPS = 16384, 2048, 4
-_JOIN_BLOCK = 512
-_MOST_TABLES = 32
+JOIN = 512
+SHORT, ROWS, COLUMNS = 64, 128, 8  # eight float32 are the least that a GPU fetches
 
 _TYPES = {
     torch.float16: tl.float16,
@@ -35,10 +35,10 @@ _TYPES = {
     torch.float64: tl.float64,
 }
 
+_compiled: dict[tuple[Any, ...], Any] = {}
 
-def is_interpreted() -> bool:
-    """TRITON_INTERPRET=1 runs the kernels in NumPy, on the CPU, for tests."""
-    return not isinstance(kernels.write_chunks, triton.JITFunction)
+# TRITON_INTERPRET=1 runs the kernels in NumPy, on the CPU, for tests.
+KERNEL_DEVICE = "cuda" if isinstance(kernels.write_chunks, triton.JITFunction) else "cpu"
 
 
 def check_machine() -> None:
@@ -47,62 +47,77 @@ def check_machine() -> None:
             f"engine='triton' needs Triton 3.6 or later, but found {triton.__version__}. Upgrade "
             "it, or use engine='auto'."
         )
-    if not (is_interpreted() or torch.cuda.is_available()):
+    if KERNEL_DEVICE == "cuda" and not torch.cuda.is_available():
         raise RuntimeError("engine='triton' needs a CUDA GPU, and torch sees none. Use 'auto'.")
-
-
-class Table(NamedTuple):
-    rows: Tensor
-    owners: Tensor
-    split: int
-    """How many tensors have several chunks. Their rows come first."""
 
 
 class TritonGradients(ForeachGradients):
     def __init__(self, grads: Sequence[Tensor | None], params: Sequence[Tensor] | None) -> None:
         super().__init__(grads, params)
-        self._tables: dict[int, tuple[Group, Table]] = {}
+        self._norm_of: Tensor | None = None  # the total of which `_norm` is the drop-ins' form
         for group in self._groups.for_reading():
             _check(group)
 
     def can_fold(self) -> bool:
         return False  # the optimizer would write every gradient back, even within the limit
 
-    @property
-    def factor_dtype(self) -> torch.dtype:
-        return torch.float64
-
     # Measuring
 
-    def _sums_safely(self, group: Group, p: float) -> bool:
-        return p == math.inf or (group.dtype is not torch.float64 and p <= MOST_PLAIN_ORDER)
+    def measure(self, orders: Sequence[float]) -> list[tuple[Array, Array, Array]]:
+        count, found = len(self._groups.grads), map(self._results, orders)
+        return [(results.narrow(0, 2 * count, count), *self._ends(results)) for results in found]
 
-    def _each(self, groups: list[Group], p: float) -> Tensor:
-        return self._results(groups, p, split=False)
+    def read(self, orders: Sequence[float]) -> list[tuple[Array, Array, Array]] | None:
+        if len(orders) > 1:
+            return None
+        results = self._results(orders[0]).cpu().numpy()
+        return [(results[2 * len(self._groups.grads) : -2].copy(), *results[-2:].tolist())]
 
-    def _largest_and_ratios(self, groups: list[Group], p: float) -> tuple[Tensor, ...]:
-        return self._results(groups, p, split=True).unbind(1)
+    def total(self, order: float) -> tuple[Array, Array]:
+        self._norm_of, multiplier = self._ends(self._results(order))
+        return self._norm_of, multiplier
 
-    def _results(self, groups: list[Group], p: float, *, split: bool) -> Tensor:
-        count, home = len(self._groups.grads), self.xp.device
-        devices = dict.fromkeys([home, *(group.device for group in groups)])
-        filled = len(devices) == 1 and sum(len(group.positions) for group in groups) == count
-        make, shape = torch.empty if filled else torch.zeros, (count, 2) if split else (count,)
-        results = {device: make(shape, dtype=torch.float64, device=device) for device in devices}
-        settings = {"P": 0 if p == math.inf else p, "SPLIT": split, "CHUNK": CHUNK}
+    def device_norm(self, total: Tensor, multiplier: Array) -> Tensor:
+        return self._norm if total is self._norm_of else super().device_norm(total, multiplier)
+
+    def _ends(self, results: Tensor) -> tuple[Tensor, Array]:
+        return results.select(0, -2), results.select(0, -1) if self.wide else 1.0
+
+    def _results(self, p: float) -> Tensor:
+        """As `measure_chunks` leaves them: pairs, each norm, the total and the multiplier."""
+        count, home, groups = len(self._groups.grads), self.xp.device, self._readable(p)
+        filled = groups and all(group.rows and group.device == home for group in groups)
+        make, dtype = torch.empty if filled else torch.zeros, torch.float64
+        results = make(3 * count + 2, dtype=dtype, device=home)
+        self._norm = make((), dtype=dtype if self.wide else torch.float32, device=home)
+        if not filled:  # the last launch finishes, so it must be where the results are
+            groups = sorted(map(_without_gaps, groups), key=lambda group: group.device == home)
+            results.select(0, -1).fill_(1)
         for group in groups:
-            if not group.plain:
-                group = group._replace(tensors=[tensor.clone() for tensor in group.tensors])
-            (rows, owners, several), into = self._table(group), results[group.device]
-            partials = into.new_empty(2 * len(owners))
-            arguments = rows, owners, partials, into
-            launch(kernels.measure_chunks, len(owners), arguments, settings | _sizes(group))
-            if several:
-                joining = settings | {"BLOCK": _JOIN_BLOCK}
-                launch(kernels.join_chunks, several, (rows, partials, into), joining)
-        return functools.reduce(torch.add, [move(found, home) for found in results.values()])
+            into = results, self._norm
+            if not (here := filled or group.device == home):
+                into = tuple(torch.zeros_like(x, device=group.device) for x in into)
+            table, addresses = chunk_table(group, CHUNK)
+            rows = table.length if group is groups[-1] else 0
+            arguments = table.rows, table.owners, addresses, table.partials, *into, rows, count
+            sizes = _TYPES[group.dtype], 0 if p == math.inf else p, CHUNK, BLOCK, JOIN
+            launch(kernels.measure_chunks, table.programs, arguments, sizes)
+            if not here:
+                results += move(into[0], home)
+        return results
 
     # Writing
+
+    def shrink(self, limit: float, total: Array, multiplier: Array, *, gated: bool = False) -> bool:
+        if self._groups.is_aliased():
+            return False
+        kind = kernels.GATED if gated else kernels.SHRINK
+        for group in self._groups.for_reading():
+            _write(group, kind, total, multiplier, limit=limit)
+        return True
+
+    def share_factors(self, marks: Sequence[int]) -> None:
+        pass  # one launch takes any factors
 
     def _scaled_groups(self, write: Write | None) -> list[Group]:
         # The kernel passes over a factor of 1, so one table serves whichever tensors are clipped.
@@ -111,85 +126,114 @@ class TritonGradients(ForeachGradients):
     def _scale(self, group: Group, first: Array, second: Array) -> None:
         if not group.plain:
             return super()._scale(group, first, second)
-        factors = [_operand(x, torch.float64, group.device) for x in (first, second)]
-        if factors[0].shape != factors[1].shape:
-            factors = [x.contiguous() for x in torch.broadcast_tensors(*factors)]
-        return self._write(group, kernels.SCALE, *factors)
+        return _write(group, kernels.SCALE, first, second)
 
     def _clamp(self, group: Group, low: Array, high: Array, measure: bool) -> Tensor | None:
         if not group.plain:
             return super()._clamp(group, low, high, measure)
+        if not isinstance(low, Tensor):  # torch rounds the bounds to the dtype
+            low, high = (self.xp.constant(float(x), group.dtype) for x in (low, high))
         flag = (torch.zeros if measure else torch.empty)((), dtype=torch.int8, device=group.device)
-        bounds = [_operand(x, group.dtype, group.device) for x in (low, high)]
-        self._write(group, kernels.CLAMP, *bounds, flag)
+        _write(group, kernels.CLAMP, low, high, flag)
         return flag.view(torch.bool) if measure else None
 
     def _zero_nonfinite(self, group: Group) -> None:
         if not group.plain:
             return super()._zero_nonfinite(group)
-        unused = _operand(0.0, torch.float64, group.device)
-        return self._write(group, kernels.ZERO, unused, unused)
+        return _write(group, kernels.ZERO, 0.0, 0.0)
 
-    def _write(self, group: Group, kind: Any, *operands: Tensor) -> None:
-        rows, owners, _ = self._table(group)
-        first, second, flag = (*operands, None)[:3]
-        settings = {"KIND": kind.value, "EACH": first.ndim > 0, "CHUNK": CHUNK}  # type: ignore[union-attr]
-        arguments = rows, owners, first, second, flag
-        launch(kernels.write_chunks, len(owners), arguments, settings | _sizes(group))
-        increment_version(group.tensors)
+    # AGC
 
-    def _table(self, group: Group) -> Table:
-        if id(group) not in self._tables:
-            tensors = group.tensors
-            columns = map(Tensor.data_ptr, tensors), map(Tensor.numel, tensors), group.positions
-            build = _build if is_lasting(group.device) else _build.__wrapped__
-            self._tables[id(group)] = group, build(group.device, CHUNK, *map(tuple, columns))
-        return self._tables[id(group)][1]
+    def _unit_norms(self, tensors: dict[int, Tensor], chosen: dict[int, Units]) -> Tensor:
+        groups = Groups([tensors.get(i) for i in range(len(self._groups.grads))], None)
+        if (found := self._unit_rows(groups, chosen)) is None:
+            return super()._unit_norms(tensors, chosen)
+        norms = torch.empty(found[1], dtype=torch.float64, device=self.xp.device)
+        for group in groups.for_reading():
+            _walk_units(group, found[0], norms, None, None)
+        return norms
+
+    def scale_units(self, units: Sequence[Units | None], first: Array, second: Array) -> None:
+        chosen = self._with_units(units)
+        groups = self._groups.for_writing(lambda i: i if i in chosen else None)
+        if (found := self._unit_rows(self._groups, chosen)) is None:
+            return super().scale_units(units, first, second)
+        for group in groups:
+            _walk_units(group, found[0], None, first.contiguous(), second.contiguous())
+            increment_version(group.tensors)
+
+    def _unit_rows(self, groups: Groups, chosen: dict[int, Units]) -> tuple[Any, int] | None:
+        """Each position's row for `walk_units`, and how many units there are, if it can serve."""
+        reached = all(g.plain and g.device == self.xp.device for g in groups.for_reading())
+        if not (reached and groups.are_dense(chosen)):
+            return None
+        rows, count = {}, 0
+        for i, units in chosen.items():
+            if (layout := unit_layout(groups.grads[i], units)) is None:
+                return None
+            width, inner, _ = layout
+            programs = -(-width // COLUMNS) if inner <= SHORT else width
+            rows[i], count = (units[1] * programs, count, *layout), count + units[1] * width
+        return rows, count
 
 
-@functools.lru_cache(_MOST_TABLES)
-def _build(device: torch.device, chunk: int, *columns: tuple[int, ...]) -> Table:
-    """Tables are known by the addresses in them, so gradients that have moved get a new one.
+def launch(kernel: Any, programs: int, arguments: Sequence[Any], sizes: Sequence[Any]) -> None:
+    """Triton takes longer to find a compiled kernel than a small clip takes, so they are kept.
 
-    A CUDA graph builds its own on every replay, as one from here may be dropped.
+    Nothing but the key picks one: integers are not specialised on, nor pointers that may be views.
     """
-    rows = np.array([*columns, columns[0]], dtype=np.int64).T
-    rows = rows[np.argsort(rows[:, 1] <= chunk, kind="stable")]
-    counts = -(-rows[:, 1] // chunk)
-    rows[:, 3] = np.cumsum(counts) - counts
-    table = upload(rows.ravel(), torch.int64, device)
-    chunks = torch.arange(int(counts.sum()), device=device)
-    firsts = table.view(-1, 4).select(1, 3).clone()
-    owners = torch.searchsorted(firsts, chunks, right=True, out_int32=True).sub_(1)
-    return Table(table, owners, int((counts > 1).sum()))
-
-
-def launch(kernel: Any, programs: int, arguments: Sequence[Any], settings: dict[str, Any]) -> None:
     device = arguments[0].device
-    on_gpu = device.type == "cuda"
-    with torch.cuda.device(device) if on_gpu else np.errstate(all="ignore"):
-        kernel[(programs,)](*arguments, **settings, num_warps=WARPS)
+    key = id(kernel), device, WARPS, *sizes, *[getattr(x, "dtype", None) for x in arguments]
+    with torch.cuda.device(device.index) if device.type == "cuda" else np.errstate(all="ignore"):
+        if (compiled := _compiled.get(key)) is not None:
+            compiled[programs, 1, 1](*arguments, *sizes)
+        else:  # fused multiply-adds would round otherwise than the interpreter, where tests run
+            options = {"num_warps": WARPS, "enable_fp_fusion": False}
+            _compiled[key] = kernel[(programs,)](*arguments, *sizes, **options)
 
 
-def _sizes(group: Group) -> dict[str, Any]:
-    wide = tl.float64 if group.dtype is torch.float64 else tl.float32
-    return {"DTYPE": _TYPES[group.dtype], "WIDE": wide, "BLOCK": BLOCK}
+def _write(
+    group: Group, kind: Any, first: Array, second: Array, flag: Any = None, limit: float = 0.0
+) -> None:
+    """A number travels as an argument of the kernel, and anything else in the device's memory."""
+    table, addresses = chunk_table(group, CHUNK)
+    (first, a), (second, b) = _operand(first, group.device), _operand(second, group.device)
+    arguments = table.rows, table.owners, addresses, first, second, flag, a, b, limit
+    axes = 0 if first is None else first.ndim, 0 if second is None else second.ndim
+    sizes = _TYPES[group.dtype], kind.value, *axes, CHUNK, BLOCK
+    launch(kernels.write_chunks, table.programs, arguments, sizes)
+    increment_version(group.tensors)
 
 
-def _operand(value: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _walk_units(group: Group, rows: dict[int, tuple[int, ...]], *operands: Tensor | None) -> None:
+    table, addresses = unit_table(group, [rows[i] for i in group.positions])
+    arguments = table.rows, table.owners, addresses, *operands
+    launch(
+        kernels.walk_units, table.programs, arguments, (_TYPES[group.dtype], SHORT, ROWS, COLUMNS)
+    )
+
+
+def _operand(value: Array, device: torch.device) -> tuple[Tensor | None, float]:
     if isinstance(value, Tensor):
-        return move(value.to(dtype), device)
-    if np.ndim(value):
-        return upload(value, dtype, device)
-    return namespace_of(device).constant(float(value), dtype)
+        return move(value, device).contiguous(), 0.0
+    if isinstance(value, np.ndarray) and value.ndim:
+        return upload(value, torch.float64, device), 0.0
+    return None, float(value)
+
+
+def _without_gaps(group: Group) -> Group:
+    return (
+        group
+        if group.plain
+        else group._replace(tensors=[x.detach().clone() for x in group.tensors])
+    )
 
 
 def _check(group: Group) -> None:
-    kinds = {*map(type, group.tensors)} - {Tensor, torch.nn.Parameter}
-    wanted = "cpu" if is_interpreted() else "cuda"
-    if kinds or group.device.type != wanted:
+    kinds = runtime.classes(group.tensors) - {Tensor, torch.nn.Parameter}
+    if kinds or group.device.type != KERNEL_DEVICE:
         found = f"is a {kinds.pop().__name__}" if kinds else f"is on {group.device}"
         raise RuntimeError(
-            f"engine='triton' takes only plain tensors on {wanted}, but a gradient {found}. "
-            "Nothing was clipped. Use engine='auto', which takes any."
+            f"engine='triton' takes only plain tensors on {KERNEL_DEVICE}, but a gradient "
+            f"{found}. Nothing was clipped. Use engine='auto', which takes any."
         )
