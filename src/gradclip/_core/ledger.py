@@ -84,6 +84,7 @@ class Ledger:
             for report in reports:
                 listener(report)
         for report in reports:
+            self.nonfinite_in_a_row = report._outcome.nonfinite_in_a_row
             report.check()
 
     def catch_up(self) -> None:
@@ -101,6 +102,7 @@ class Ledger:
         with xp.lasting():
             self.state = states.restore(xp, saved, self.rules, self.plan.context.names)
         self.xp, self._saved = xp, saved  # `_saved` also keeps the history of absent tensors
+        self.nonfinite_in_a_row: int = saved["nonfinite_in_a_row"]  # as the host last heard
         self.steps: int | None = saved["step"]
         """The step count as the host knows it. `None` once a CUDA graph counts by itself."""
 

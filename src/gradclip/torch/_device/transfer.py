@@ -18,6 +18,7 @@ from gradclip._core.state import State
 from gradclip._rules.namespace import HOST, Array
 from gradclip.torch._device.namespace import to_numpy
 from gradclip.torch._device.traits import has_values, is_capturing, is_wrapper, move
+from gradclip.torch._sharded import is_distributed
 
 _FORMATS = {torch.bool: "?", torch.int64: "i8", torch.float32: "f4", torch.float64: "f8"}
 
@@ -132,6 +133,7 @@ class Backlog:
         # Even asking whether an earlier step's numbers have arrived would spoil a capture.
         if not self.reports or (not wait and is_capturing(ledger.xp.device)):  # type: ignore[attr-defined]
             return
+        wait = wait or self._may_raise()
         while self.reports and (wait or self.reports[0].has_arrived()):
             report = self.reports.popleft()
             report.fetch()
@@ -142,6 +144,11 @@ class Backlog:
         if getattr(ledger.report, "void", False):
             ledger.report = None
         ledger.announce(*counted)
+
+    def _may_raise(self) -> bool:
+        """Numbers reach each rank at its own time, so all wait where `max_skips` may be reached."""
+        most, known = self._ledger.guard.max_skips, self._ledger.nonfinite_in_a_row
+        return most is not None and known + len(self.reports) >= most and is_distributed()
 
     def _close(self) -> None:
         if os.getpid() != self._process:  # a forked child cannot reach the device

@@ -1,6 +1,7 @@
 """The core's Backend across ranks: an engine works on the shards, and their norms are reduced."""
 
 import enum
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from gradclip._core.backend import Backend, Units
 from gradclip._rules.namespace import Array
+from gradclip.torch._device.traits import move
 from gradclip.torch._engines import open_gradients
 from gradclip.torch._sharded.route import Stage, route
 from gradclip.torch._sharded.shards import Shards
 from gradclip.torch._sharded.units import CutUnits
-from gradclip.torch._sharded.wire import Codec, Measured, blank, codec_for, from_wire
+from gradclip.torch._sharded.wire import Codec, Measured, Narrow, blank, codec_for, from_wire
 
 
 class Signal(enum.IntEnum):
@@ -36,13 +38,21 @@ class Split(NamedTuple):
     stage: Stage
     """Its positions are in that longer list."""
     length: int
+    device_type: str
+    """Where every rank sends from. A group may have a different library for each type."""
+    eager: bool
+    """Whether all decide on the host. Those that do not would make more collectives."""
+    wide: bool
 
 
 class ShardedGradients(Backend):
     """Every rank must make the same calls. Only measuring communicates."""
 
     def __init__(self, shards: Shards, engine: str = "auto", split: Split | None = None) -> None:
+        if engine == "auto" and split is not None and not split.eager:
+            engine = "foreach"
         self._shards, self._engine, self._split = shards, engine, split
+        self._shared: Sequence[int] | None = None
         self._split_ranks = frozenset() if split is None else split.stage.axis.ranks
         self._open()
         self.xp = self.local.xp
@@ -66,11 +76,12 @@ class ShardedGradients(Backend):
         xp, (stage,) = self.xp, stages
         ((each, total, multiplier),) = self._measure_locally(self._orders)
         if False in stage.counted:
-            counted = xp.flags(stage.counted) | xp.logical_not(xp.isfinite(each))
-            total = xp.norm(xp.where(counted, each, 0.0), order)
+            each = _counted(each, xp.flags(stage.counted))
+            narrow = isinstance(self._codec(), Narrow)
+            total = torch.linalg.vector_norm(each) if narrow else xp.norm(each, order)
         each = np.array([total]) if xp.eager else total.view(1)
         alone = Stage(stage.axis, [True], None)
-        return self._send([(each, total, multiplier)], {}, [alone], [True])[0][1:]
+        return self._send([(each, total, multiplier)], {}, [alone], [])[0][1:]
 
     def anywhere(self, changed: Array) -> Array:
         """Whether a write changed an element on any rank. The new norms share the collective."""
@@ -89,7 +100,8 @@ class ShardedGradients(Backend):
 
     def found_inf(self, own: Tensor | None) -> Array:
         """A GradScaler's verdict, which each rank reached from its own gradients, made common."""
-        return self.heard(Signal.OVERFLOWED) if own is not None or self.xp.eager else None
+        listens = own is not None or self.xp.eager or self._split is not None
+        return self.heard(Signal.OVERFLOWED) if listens else None
 
     def check(self) -> None:
         """Raise what `Shards` or an engine found, once no rank is left waiting."""
@@ -100,6 +112,9 @@ class ShardedGradients(Backend):
         if self._split is None and any(x.elsewhere for x in set(self._shards.layouts)):
             self._shards.fault = ValueError(_ELSEWHERE)
         return self.local.measure(orders)
+
+    def _codec(self) -> Codec:
+        return codec_for(self.xp, self._orders, lambda: (self._split or self).wide)
 
     def _stages(self) -> list[Stage]:
         return route(tuple(self._shards.layouts), self._split_ranks)
@@ -115,7 +130,7 @@ class ShardedGradients(Backend):
         stages: list[Stage],
         present: list[bool],
     ) -> list[Measured]:
-        xp, codec = self.xp, codec_for(self.xp, self._orders)
+        xp, codec = self.xp, self._codec()
         with np.errstate(all="ignore"), torch.no_grad():
             message = self._compose(codec, found, present, signals)
             for stage in stages:
@@ -123,6 +138,9 @@ class ShardedGradients(Backend):
             if self._split is not None:
                 message = _reduce_split(codec, message, self._split)
             self._marks = from_wire(xp, message[-1])
+            if isinstance(codec, Narrow):  # a signal's NaN, from `_compose`, reaches the total
+                self.check()
+                return [(x[:-_SIGNALS], *rest) for x, *rest in codec.decode(message[:-1])]
             reduced = codec.decode(message[:-1, :-_SIGNALS])
         self.check()
         if xp.eager:
@@ -139,22 +157,40 @@ class ShardedGradients(Backend):
     def _compose(
         self, codec: Codec, found: Sequence[Measured], present: list[bool], signals: dict[str, Any]
     ) -> Tensor:
-        xp, count = self.xp, len(present)
+        xp, count = self.xp, len(found[0][0])
         message = blank(xp, codec.rows + 1, count + _SIGNALS)
         cells = from_wire(xp, message)
-        for k, row in enumerate([*codec.encode(found), xp.flags(present)]):
-            _put(cells[k, :count], row)
+        for k, row in enumerate([*codec.encode(found), xp.flags(present) if present else 0.0]):
+            if not (isinstance(row, float) and row == 0):
+                _put(cells[k, :count], row)
         for name, value in {**signals, "failed": self._shards.fault is not None}.items():
             if value is not False:
                 at = count + Signal[name.upper()]
                 _put(cells[-1, at : at + 1], value)
+                if name in ("failed", "regrouped"):
+                    _put(cells[1, at : at + 1], math.nan)
         return message
 
     # Writing
 
     def scale(self, first: Array, second: Array) -> None:
+        if self._shared is not None:
+            self.local.share_factors(self._own_items(self._shared))
         self.local.scale(self._own(first), self._own(second))
         self._wrote()
+
+    def shrink(self, limit: float, total: Array, multiplier: Array, *, gated: bool = False) -> bool:
+        if done := self.local.shrink(limit, total, multiplier, gated=gated):
+            self._wrote()
+        return done
+
+    def share_factors(self, marks: Sequence[int]) -> None:
+        self._shared = marks
+
+    def device_norm(self, total: Tensor, multiplier: Array) -> Tensor:
+        return self.local.xp.norm_as(
+            total, multiplier, torch.float64 if self.wide else torch.float32
+        )
 
     def clamp(
         self, low: Array, high: Array, selected: Sequence[bool] | None, *, measure: bool = True
@@ -181,6 +217,10 @@ class ShardedGradients(Backend):
         return self.local.can_fold()
 
     @property
+    def factor_dtype(self) -> Any:
+        return self.local.factor_dtype
+
+    @functools.cached_property
     def wide(self) -> bool:
         return self._shards.is_wide()
 
@@ -188,7 +228,7 @@ class ShardedGradients(Backend):
         self._kept = None
         try:
             self.local: Any = self._engine_on(self._shards.grads)
-        except TypeError as error:
+        except (TypeError, RuntimeError) as error:
             self._shards.fault = error
             self.local = self._engine_on([None] * len(self._shards.grads))
 
@@ -238,10 +278,10 @@ def _put(cells: Any, value: Array) -> None:
 
 def _reduce(codec: Codec, message: Tensor, stage: Stage) -> Tensor:
     if stage.positions is None:
-        return codec.reduce(_counted(message, stage), stage.axis)
+        return codec.reduce(_own_share(message, stage), stage.axis)
     width = message.shape[1]
     columns = stage.columns(range(width - _SIGNALS, width), message.device)
-    part = _counted(message.index_select(1, columns), stage)
+    part = _own_share(message.index_select(1, columns), stage)
     return message.index_copy_(1, columns, codec.reduce(part, stage.axis))
 
 
@@ -250,20 +290,24 @@ def _reduce_split(codec: Codec, message: Tensor, split: Split) -> Tensor:
     if split.stage.positions is None:  # it has regrouped, and so has only that to say
         whole[:, -_SIGNALS:] = message[:, -_SIGNALS:]
     else:
-        whole.index_copy_(1, _slots(split, message.device), _counted(message, split.stage))
-    return codec.reduce(whole, split.stage.axis)
+        whole.index_copy_(1, _slots(split, message.device), _own_share(message, split.stage))
+    sent = whole if whole.device.type == split.device_type else whole.to(split.device_type)
+    return move(codec.reduce(sent, split.stage.axis), whole.device)
 
 
 def _slots(split: Split, device: torch.device) -> Tensor:
     return split.stage.columns(range(split.length, split.length + _SIGNALS), device)
 
 
-def _counted(message: Tensor, stage: Stage) -> Tensor:
-    """A replica that another rank speaks for adds nothing, unless it holds NaN or inf."""
+def _own_share(message: Tensor, stage: Stage) -> Tensor:
     if False not in stage.counted:
         return message
-    kept = stage.mask(_SIGNALS, message.device) | ~message.isfinite()
-    return torch.where(kept, message, 0.0)
+    return _counted(message, stage.mask(_SIGNALS, message.device))
+
+
+def _counted(norms: Array, counted: Array) -> Array:
+    """A replica that another rank speaks for adds nothing, unless it holds NaN or inf."""
+    return norms * (counted | (norms == math.inf))
 
 
 class _Owners:

@@ -8,18 +8,21 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from gradclip._core.ledger import Ledger
 from gradclip._rules.base import Rule
 from gradclip._rules.selection import Entry, Held, distinct, parts
+from gradclip.torch._device.traits import sum_dtype
 from gradclip.torch._names import plain_name
 from gradclip.torch._sharded import FSDP1_MARK, fsdp1
 from gradclip.torch._sharded.backend import ShardedGradients, Signal, Split
 from gradclip.torch._sharded.layouts import Axis, axis_of
 from gradclip.torch._sharded.route import Stage, holding
 from gradclip.torch._sharded.shards import Shards
+from gradclip.torch._sharded.wire import served_by
 
 _FLAT = "_flat_param"
 
@@ -31,6 +34,14 @@ class _Listing(NamedTuple):
     keys: list[tuple[frozenset[int], int]]
     """The ranks that hold each, and its place among theirs: equal for one tensor on two ranks."""
     others: list[Entry]
+
+
+class _Place(NamedTuple):
+    """Where one rank works, which decides what it sends and how often."""
+
+    device_type: str
+    eager: bool
+    wide: bool
 
 
 class Sharding:
@@ -59,7 +70,7 @@ class Sharding:
         if self._news is not None:
             listing = _listing(*self._news, shards)
             if self._told is None:
-                self._meet(ledger, listing)
+                self._meet(ledger, listing, _place(shards, engine))
             regrouped = listing != self._told
         split = self._split
         if split is not None and regrouped:
@@ -74,15 +85,18 @@ class Sharding:
                 "the history over with state_dict() and load_state_dict()."
             )
         if split is not None and backend.xp.eager and backend.heard(Signal.REGROUPED):
-            self._meet(ledger, listing if regrouped else self._told)  # type: ignore[arg-type]
+            told: Any = listing if regrouped else self._told
+            self._meet(ledger, told, _place(shards, engine))
             return self.open(ledger, params, grads, engine, found_inf)
         self._news = None
         return backend
 
-    def _meet(self, ledger: Ledger, listing: _Listing) -> None:
+    def _meet(self, ledger: Ledger, listing: _Listing, place: _Place) -> None:
         axis: Any = self._axis
-        listings: list[Any] = [None] * len(axis.ranks)
-        dist.all_gather_object(listings, listing, group=axis.group)
+        heard: list[Any] = [None] * len(axis.ranks)
+        dist.all_gather_object(heard, (listing, place), group=axis.group)
+        listings, places = zip(*heard, strict=True)
+        common = _in_common(places, axis)
         entries: dict[Any, Entry] = {}
         for theirs in listings:
             for key, entry in zip(theirs.keys, theirs.entries, strict=True):
@@ -95,7 +109,7 @@ class Sharding:
             dist.get_rank() == min(ranks & axis.ranks, default=-1) for ranks, _ in listing.keys
         ]
         stage = Stage(axis, counted, [slots[key] for key in listing.keys])
-        self._split, self._told = Split(stage, len(entries)), listing
+        self._split, self._told = Split(stage, len(entries), *common), listing
 
     def _unflattened(self, entries: Sequence[Entry]) -> list[Entry]:
         """The model's own parameters, in the order in which `Shards` lists them."""
@@ -135,6 +149,24 @@ def _listing(entries: list[Entry], others: list[Entry], shards: Shards) -> _List
         seen[ranks] += 1
     entries, others = ([x._replace(owner=None) for x in listed] for listed in (entries, others))
     return _Listing(entries, keys, others)
+
+
+def _place(shards: Shards, engine: str) -> _Place:
+    away = [owner.device.type for owner in shards.owners if not owner.is_cpu]
+    eager = not away and ShardedGradients(shards, engine).xp.eager
+    return _Place(away[0] if away else "cpu", eager, shards.is_wide())
+
+
+def _in_common(places: Sequence[_Place], axis: Axis) -> _Place:
+    types, eager, wide = map(set, zip(*places, strict=True))
+    if len({sum_dtype(torch.device(name)) for name in types}) > 1:
+        raise ValueError(
+            f"The ranks of split_over= have their parameters on {' and '.join(sorted(types))}, "
+            "which sum in different dtypes. Give each rank a parameter on one type of device."
+        )
+    served = served_by(axis.group)
+    wanted = types.pop() if len(types) == 1 else "cpu"
+    return _Place(wanted if wanted in served else served[0], all(eager), any(wide))
 
 
 def _checked_group(group: Any) -> Axis:

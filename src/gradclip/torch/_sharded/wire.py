@@ -5,14 +5,14 @@ afterwards if they were on any rank.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradclip._rules.namespace import Array, Namespace
+from gradclip._rules.namespace import HOST, Array, Namespace
 from gradclip.torch._device.traits import move
 from gradclip.torch._sharded.layouts import Axis
 
@@ -68,6 +68,22 @@ class Summed:
         return xp.hypot(large / (down * multiplier), lesser), multiplier
 
 
+class Narrow(Summed):
+    """The same message in a tenth of the launches, where float64 sums narrower gradients.
+
+    Their norms are all middling. Only a drop-in can meet a rank that has sent a large one.
+    """
+
+    def encode(self, found: Sequence[Measured]) -> list[Array]:
+        return [0.0, found[0][0].square(), 0.0]
+
+    def decode(self, rows: Tensor) -> list[Measured]:
+        xp: Any = self._xp
+        (large, middling, _), up = rows.unbind(), 1 / HOST.rescaler(HOST.huge)
+        each = middling.addcmul(large, xp.constant(up, xp.dtype), value=up).sqrt_()
+        return [(each, torch.linalg.vector_norm(each), 1.0)]
+
+
 class Gathered:
     """For any other orders, where no sum will do: every rank gets all the norms, and joins them."""
 
@@ -102,8 +118,10 @@ class Gathered:
 Codec = Summed | Gathered
 
 
-def codec_for(xp: Namespace, orders: Sequence[float]) -> Codec:
-    return Summed(xp) if tuple(orders) == (2,) else Gathered(xp, orders)
+def codec_for(xp: Any, orders: Sequence[float], wide: Callable[[], bool]) -> Codec:
+    if tuple(orders) != (2,):
+        return Gathered(xp, orders)
+    return Summed(xp) if xp.eager or xp.dtype is not torch.float64 or wide() else Narrow(xp)
 
 
 def blank(xp: Any, rows: int, columns: int) -> Tensor:
@@ -144,5 +162,10 @@ def _join(norms: Tensor, multipliers: Tensor, p: float) -> tuple[Tensor, Tensor]
 
 def _for_group(message: Tensor, group: Any) -> Tensor:
     """Offloaded gradients are on the CPU, which NCCL cannot send from."""
-    served = [pair.partition(":")[0] for pair in str(dist.get_backend_config(group)).split(",")]
+    served = served_by(group)
     return message if message.device.type in served else message.to(served[0])
+
+
+def served_by(group: Any) -> list[str]:
+    """The types of device from which `group` can send."""
+    return [pair.partition(":")[0] for pair in str(dist.get_backend_config(group)).split(",")]
