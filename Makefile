@@ -65,7 +65,7 @@ sanitize: .venv/.dev
 
 # This one installs nothing: it uses the PyTorch and Triton that $(PYTHON) already has.
 gpu-check:
-	tests/engines/gpu_check.sh $(PYTHON)
+	$(PYTHON) tests/engines/gpu_check.py $(if $(OUT),--out "$(OUT)")
 
 clean:
 	rm -rf .venv .venv-mxnet build dist out

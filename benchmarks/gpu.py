@@ -1,31 +1,49 @@
-"""Both GPU engines beside torch's clip and the measured memory bandwidth."""
+"""Both GPU engines beside torch's clip and the measured memory bandwidth.
+
+Each row is printed as soon as it is known, and a section that fails does not stop the others.
+"""
 
 import argparse
 import itertools
 import math
+import os
 import platform
+import runpy
 import statistics
 import sys
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from importlib.metadata import version
+from pathlib import Path
 
 import torch
-import triton
-from common import WORKLOADS, Shape, duration, interleave, print_table
+from common import WORKLOADS, Shape, duration, interleave
 
-from gradclip import GlobalNorm
+from gradclip import AGC, GlobalNorm, ZClip
 from gradclip.torch import _engines, attach, clip_grad_norm_
-from gradclip.torch._device import triton as triton_engine
 
-ENGINES = ["foreach", "triton"]
+LACKING = os.environ.get("GRADCLIP_TEST_LACKING", "").split()  # as `make gpu-check` found
+ENGINES = [engine for engine in ("foreach", "triton") if engine not in LACKING]
 Call = Callable[[], object]
+Rows = Iterator[Sequence[object]]
 
 
 class Bench:
     def __init__(self, device: str, seconds: float) -> None:
         self.device, self.seconds, self.on_gpu = device, seconds, device != "cpu"
         self.rounds = 9 if self.on_gpu else 1
+        self.workloads = WORKLOADS if self.on_gpu else {"rehearsal": [(3, 5)]}
+        self.largest = next(iter(self.workloads))
+        self.bandwidth = self._bandwidth()
+
+    def work(self, name: str, dtype: torch.dtype = torch.float32, over: bool = True) -> "Workload":
+        return Workload(self.workloads[name], dtype, self.device, over)
+
+    def share(self, work: "Workload", call: Call) -> str:
+        """Of the bandwidth, for the bytes that a clip must move."""
+        return f"{work.least_bytes / self.device_time(call, work.refill) / self.bandwidth:.0%}"
 
     def wait(self) -> None:
         if self.on_gpu:
@@ -59,7 +77,7 @@ class Bench:
         end.synchronize()
         return start.elapsed_time(end) / 1e3
 
-    def bandwidth(self) -> float:
+    def _bandwidth(self) -> float:
         """Bytes a second: the better of a sum and a copy, of far more than any cache holds."""
         source = torch.ones(1 << (28 if self.on_gpu else 10), device=self.device)
         copy = partial(torch.empty_like(source).copy_, source)
@@ -80,6 +98,15 @@ class Workload:
     def refill(self) -> None:
         torch._foreach_copy_([param.grad for param in self.params], self.fresh)
 
+    def move(self) -> None:
+        """New gradients, as after `zero_grad()`. Tensors of one shape trade places at random."""
+        spare: dict[torch.Size, list[torch.Tensor]] = {}
+        for k in torch.randperm(len(self.params)).tolist():
+            spare.setdefault(self.params[k].shape, []).append(self.params[k].grad)
+        for param in self.params:
+            param.grad = spare[param.shape].pop()
+        self.refill()
+
     def torch_clip(self) -> torch.Tensor:
         return torch.nn.utils.clip_grad_norm_(self.params, self.limit)
 
@@ -88,63 +115,133 @@ class Workload:
         return clip_grad_norm_(self.params, self.limit)
 
 
-def dropin_row(bench: Bench, work: Workload, bandwidth: float) -> list[str]:
-    calls = {engine: partial(work.clip, engine) for engine in ENGINES}
-    for call in calls.values():
-        work.refill()
-        assert math.isclose(call().item(), work.norm, rel_tol=1e-5)
-    times = bench.wall_times({"torch": work.torch_clip, **calls}, work.refill)
-    busy = [bench.device_time(call, work.refill) for call in calls.values()]
-    return [
-        duration(times["torch"]),
-        *(f"{times['torch'] / times[engine]:.2f}" for engine in ENGINES),
-        *(f"{work.least_bytes / seconds / bandwidth:.0%}" for seconds in busy),
-    ]
+def dropins(bench: Bench) -> Rows:
+    """`clip_grad_norm_`: speed-up over torch, and share of the bandwidth"""
+    yield "Workload", "Limit", "torch", *ENGINES, *(f"{engine}, bandwidth" for engine in ENGINES)
+    cases = [(name, torch.float32) for name in bench.workloads]
+    cases[1:1] = [(bench.largest, dtype) for dtype in (torch.bfloat16, torch.float16)]
+    for (name, dtype), over in itertools.product(cases, [False, True]):
+        work = bench.work(name, dtype, over)
+        calls = {engine: partial(work.clip, engine) for engine in ENGINES}
+        for call in calls.values():
+            work.refill()
+            assert math.isclose(call().item(), work.norm, rel_tol=1e-5)
+        shares = [bench.share(work, call) for call in calls.values()]
+        for before in (
+            [work.refill, work.move] if over and dtype is torch.float32 else [work.refill]
+        ):
+            times = bench.wall_times({"torch": work.torch_clip, **calls}, before)
+            side = _side(over) + (", moved" if before == work.move else "")
+            yield f"{name}, {_name(dtype)}", side, *_speed_ups(times, "torch"), *shares
 
 
-def attach_row(bench: Bench, work: Workload) -> list[str]:
-    plain = torch.optim.AdamW(work.params, fused=True)
+def steps(bench: Bench) -> Rows:
+    """What clipping adds to an optimizer's step, beside torch's clip by the global norm"""
+    yield "Workload", "Optimizer", "Rule", "Step", "torch", *ENGINES
+    for name in list(bench.workloads)[::3]:
+        for fused, rule in [(True, GlobalNorm), (False, GlobalNorm), (True, ZClip), (True, AGC)]:
+            work = bench.work(name)
+            rules = rule(work.limit) if rule is GlobalNorm else rule()
+            label = "fused AdamW" if fused else "AdamW"
+            yield name, label, rule.__name__, *_added(bench, work, rules, fused)
+
+
+def _added(bench: Bench, work: Workload, rules: object, fused: bool) -> list[str]:
+    plain = torch.optim.AdamW(work.params, fused=fused or None)
     calls = {"step": plain.step, "torch": lambda: (work.torch_clip(), plain.step())}
     for engine in ENGINES:
-        optimizer = torch.optim.AdamW(work.params, fused=True)
+        optimizer = torch.optim.AdamW(work.params, fused=fused or None)
         optimizer.state = plain.state
-        attach(optimizer, GlobalNorm(work.limit), engine=engine)
+        attach(optimizer, rules, engine=engine)
         calls[engine] = optimizer.step
     times = bench.wall_times(calls, work.refill)
-    added = [times[name] - times["step"] for name in ["torch", *ENGINES]]
-    return [duration(seconds) for seconds in (times["step"], *added)]
+    step = times.pop("step")
+    return [duration(step), *(duration(seconds - step) for seconds in times.values())]
 
 
-def tune(bench: Bench, shapes: list[Shape], bandwidth: float) -> None:
-    """The share of the bandwidth that each setting of the kernels reaches."""
+def sharded(bench: Bench) -> Rows:
+    """`clip_grad_norm_` under FSDP2 with one rank: speed-up over torch"""
+    import torch.distributed as dist
+    from torch.distributed.fsdp import fully_shard
+
+    yield "Workload", "torch", *ENGINES
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo")
+    backend = "nccl" if bench.on_gpu else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        work = bench.work(bench.largest)
+        model = torch.nn.Module()
+        model.weights = torch.nn.ParameterList(work.params)
+        fully_shard(model, mesh=dist.init_device_mesh(bench.device, (1,)))
+        work.params = list(model.parameters())
+        for param in work.params:
+            param.grad = torch.zeros_like(param)
+        refill = partial(torch._foreach_copy_, [p.grad.to_local() for p in work.params], work.fresh)
+        calls = {engine: partial(work.clip, engine) for engine in ENGINES}
+        times = bench.wall_times({"torch": work.torch_clip, **calls}, refill)
+        yield bench.largest, *_speed_ups(times, "torch")
+    finally:
+        dist.destroy_process_group()
+
+
+def compiled(bench: Bench) -> Rows:
+    """`clip_grad_norm_` under Inductor: speed-up over torch's, compiled too"""
+    yield "Workload", "torch", "gradclip"
+    name = list(bench.workloads)[-1]  # the one with the fewest tensors, as each is compiled for
+    work = bench.work(name)
+    _engines._BEYOND_THE_CPU = "foreach"
+    build = partial(torch.compile, backend="inductor" if bench.on_gpu else "eager")
+    ours = build(lambda: clip_grad_norm_(work.params, work.limit), fullgraph=True)
+    times = bench.wall_times({"torch": build(work.torch_clip), "gradclip": ours}, work.refill)
+    yield name, *_speed_ups(times, "torch")
+
+
+def under_jax(bench: Bench) -> Rows:
+    """JAX's `clip_by_global_norm` under `jit`: speed-up over Optax"""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    import jax
+    import optax
+
+    from gradclip.jax import clip_by_global_norm, clip_by_rules
+
+    yield "Workload", "Device", "Optax", "drop-in", "`clip_by_rules`"
+    grads = [jax.numpy.ones(shape) for shape in bench.workloads[bench.largest]]
+    clips = optax.clip_by_global_norm(1.0), clip_by_global_norm(1.0), clip_by_rules(GlobalNorm(1.0))
+    steps = [partial(jax.jit(clip.update), grads, clip.init(grads)) for clip in clips]
+    calls = {
+        str(k): lambda step=step: jax.block_until_ready(step()) for k, step in enumerate(steps)
+    }
+    times = bench.wall_times(calls, lambda: None)
+    yield bench.largest, jax.default_backend(), *_speed_ups(times, "0")
+
+
+def tune(bench: Bench) -> Rows:
+    """The share of the bandwidth that each setting of Triton's kernels reaches"""
+    from gradclip.torch._device import triton
+
     cases = list(itertools.product([torch.float32, torch.bfloat16], [False, True]))
-    works = [Workload(shapes, dtype, bench.device, over) for dtype, over in cases]
+    yield "CHUNK", "BLOCK", "WARPS", *(f"{_name(dtype)} {_side(over)}" for dtype, over in cases)
+    works = [bench.work(bench.largest, *case) for case in cases]
     settings = list(itertools.product([8192, 16384, 65536], [1024, 2048, 4096], [4, 8]))
-    rows = []
     for setting in settings if bench.on_gpu else settings[:1]:
-        triton_engine.CHUNK, triton_engine.BLOCK, triton_engine.WARPS = setting
-        busy = [bench.device_time(partial(w.clip, "triton"), w.refill) for w in works]
-        shares = [w.least_bytes / t / bandwidth for w, t in zip(works, busy, strict=True)]
-        rows.append([*setting, *(f"{share:.0%}" for share in shares)])
-    names = [f"{_name(dtype)} {_side(over)}" for dtype, over in cases]
-    print_table(["CHUNK", "BLOCK", "WARPS", *names], rows, text=0)
+        triton.CHUNK, triton.BLOCK, triton.WARPS = setting
+        yield *setting, *(bench.share(work, partial(work.clip, "triton")) for work in works)
 
 
-def compare(bench: Bench, workloads: dict[str, list[Shape]], bandwidth: float) -> None:
-    cases = [(name, torch.float32) for name in workloads]
-    cases[1:1] = [(cases[0][0], dtype) for dtype in (torch.bfloat16, torch.float16)]
-    dropins, attached = [], []
-    for (name, dtype), over in itertools.product(cases, [False, True]):
-        work = Workload(workloads[name], dtype, bench.device, over)
-        label = [f"{name}, {_name(dtype)}", _side(over)]
-        dropins.append(label + dropin_row(bench, work, bandwidth))
-        if dtype is torch.float32:
-            attached.append(label + attach_row(bench, work))
-    print("`clip_grad_norm_`: speed-up over torch, and share of the bandwidth\n")
-    shares = [f"{engine}, bandwidth" for engine in ENGINES]
-    print_table(["Workload", "Limit", "torch", *ENGINES, *shares], dropins, text=2)
-    print("\nWhat clipping adds to a step of fused AdamW\n")
-    print_table(["Workload", "Limit", "Step", "torch", *ENGINES], attached, text=2)
+SECTIONS = {
+    dropins: None,
+    steps: None,
+    sharded: "distributed",
+    under_jax: "jax",
+    compiled: "triton",
+}
+"""Each with what it cannot run without."""
+
+
+def _speed_ups(times: dict[str, float], peer: str) -> list[str]:
+    others = [seconds for name, seconds in times.items() if name != peer]
+    return [duration(times[peer]), *(f"{times[peer] / seconds:.2f}" for seconds in others)]
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -155,32 +252,43 @@ def _side(over: bool) -> str:
     return "over" if over else "within"
 
 
+def show(rows: Iterable[Sequence[object]]) -> None:
+    for index, row in enumerate(rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+        if index == 0:
+            print("|" + "---|" * len(row))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each row")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each row")
     parser.add_argument("--tune", action="store_true", help="try other sizes for Triton's kernels")
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU, timing nothing")
     args = parser.parse_args()
     if args.rehearse:
-        if not triton_engine.is_interpreted():
-            sys.exit("--rehearse needs TRITON_INTERPRET=1.")
+        os.environ["TRITON_INTERPRET"] = "1"
+        if "triton" in ENGINES:
+            runpy.run_path(str(Path(__file__).parents[1] / "tests/engines/interpreter.py"))[
+                "mend"
+            ]()
         _engines.try_native = lambda *_: None
-        bench, workloads = Bench("cpu", 0), {"rehearsal": [(3, 5)]}
-        hardware = "A rehearsal on the CPU, whose figures mean nothing"
+        bench, hardware = Bench("cpu", 0), "A rehearsal on the CPU, whose figures mean nothing"
     elif torch.cuda.is_available():
-        bench, workloads = Bench("cuda", args.seconds), WORKLOADS
-        hardware = torch.cuda.get_device_name()
+        bench, hardware = Bench("cuda", args.seconds), torch.cuda.get_device_name()
     else:
         sys.exit("This benchmark needs a CUDA GPU, and torch sees none.")
-    bandwidth = bench.bandwidth()
-    versions = f"torch {torch.__version__}, Triton {triton.__version__}"
-    print(
-        f"{hardware}, {bandwidth / 1e9:.0f} GB/s, Python {platform.python_version()}, {versions}\n"
-    )
-    if args.tune:
-        tune(bench, next(iter(workloads.values())), bandwidth)
-    else:
-        compare(bench, workloads, bandwidth)
+    versions = [f"{name} {version(name)}" for name in ("torch", "triton") if name not in LACKING]
+    print(hardware, f"{bench.bandwidth / 1e9:.0f} GB/s", *versions, sep=", ", end=", ")
+    print(f"Python {platform.python_version()}", flush=True)
+    failed = False
+    for section in [tune] if args.tune else [s for s in SECTIONS if SECTIONS[s] not in LACKING]:
+        print(f"\n{section.__doc__}\n", flush=True)
+        try:
+            show(section(bench))
+        except Exception:
+            traceback.print_exc(limit=-6)
+            failed = True
+    sys.exit(failed)
 
 
 if __name__ == "__main__":
