@@ -32,6 +32,7 @@ def train(title: str, rules: object, log: Path, steps: int, *, bad_batch: bool) 
         if bad_batch and step == steps // 2:
             loss = loss + (0 * model.head.bias).sum().sqrt()  # a root of 0 has no derivative
         loss.backward()
+        clipper.record(loss=loss)
         optimizer.step()
         if (step + 1) % max(steps // 6, 1) == 0:
             report = clipper.report

@@ -57,7 +57,8 @@ def test_each_batch_shows_its_own_norm_and_the_log_its_own_loss_and_rate():
     x = np.array([[1], [345], [2], [np.nan], [3]], "float32")
     y = np.array([[10], [70], [20], [1], [30]], "float32")
     sent, batches = [], []
-    later = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, x: batches.append(dict(x)))
+    later = keras.callbacks.Callback()
+    later.on_train_batch_end = lambda _, logs: batches.append(dict(logs))
     callbacks = [ReportCallback(lambda metrics, _: sent.append(metrics)), later]
     with pytest.warns(RuntimeWarning, match="NaN or inf"):
         history = model.fit(x, y, epochs=2, callbacks=callbacks, **QUIET).history

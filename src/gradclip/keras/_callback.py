@@ -123,4 +123,4 @@ class ReportCallback(keras.callbacks.Callback):
 
 
 def _read(value: Any) -> float:
-    return float(keras.ops.convert_to_numpy(value))
+    return float(keras.ops.convert_to_tensor(value))
