@@ -1,4 +1,4 @@
-"""Trains a model that blows up, with and without clipping, and writes a report page."""
+"""Trains a model that blows up, with and without clipping, explains a NaN, and writes a page."""
 
 import argparse
 import statistics
@@ -17,20 +17,31 @@ from gradclip import AutoClip, GlobalNorm
 from gradclip.torch import attach, clip_grad_norm_
 
 
+class Padded(Recurrent):
+    """Takes -1 for padding, and makes up for it. That fails on an example with no letter at all."""
+
+    def forward(self, letters: torch.Tensor) -> torch.Tensor:
+        real = (letters >= 0).unsqueeze(-1).float()
+        vectors = self.embedding(letters.clamp(min=0)) * real / real.mean(1, keepdim=True)
+        return self.head(self.rnn(vectors)[0])
+
+
 def train(title: str, rules: object, log: Path, steps: int, *, bad_batch: bool) -> Recurrent:
     torch.manual_seed(0)
-    model, generator = Recurrent(), torch.Generator().manual_seed(0)
+    model, generator = Padded(), torch.Generator().manual_seed(0)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.9)
     log.unlink(missing_ok=True)  # or this run would be appended to the last
 
-    clipper = attach(optimizer, rules, model=model, log=log, log_every=1)  # the one line
+    # The one line.
+    clipper = attach(optimizer, rules, model=model, log=log, log_every=1, explain=True)
 
     print(f"\n{title}")
     for step in range(steps):
         optimizer.zero_grad()
-        loss = loss_of(model, *batch(generator))
+        letters, targets = batch(generator)
         if bad_batch and step == steps // 2:
-            loss = loss + (0 * model.head.bias).sum().sqrt()  # a root of 0 has no derivative
+            letters = letters.index_fill(0, torch.tensor(5), -1)  # an empty line in the data
+        loss = loss_of(model, letters, targets)
         loss.backward()
         clipper.record(loss=loss)
         optimizer.step()

@@ -16,6 +16,11 @@ def ones(h, marked):
     return (h.tanh() + 2) * (1 - marked)
 
 
+def steeper(x, times):
+    """Zeros, whose gradient is multiplied."""
+    return (x - x.detach()) * times
+
+
 class Reciprocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -74,8 +79,7 @@ def half_overflow(h, marked):
 
 
 def half_overflow_in_backward(h, marked):
-    small = (h.tanh() * 1e-3).half()
-    return small.float() * (1 + 1e12 * marked)
+    return steeper(h.tanh().half().float(), 1 + 1e12 * marked)
 
 
 def acos_at_one(h, marked):
@@ -162,6 +166,7 @@ def name_of(fault):
 
 
 def check(found, fault, module, examples):
+    assert found is not None, name_of(fault)
     got = (found.cause, found.operation, found.module, found.location, found.examples)
     assert got == (fault.cause, fault.operation, module, fault.location, examples), str(found)
     assert fault.remedy in str(found)

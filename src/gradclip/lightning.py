@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -67,9 +68,10 @@ class ClipCallback(Attacher, *_CALLBACKS):  # type: ignore[misc]
         log_every: int | None = None,
         engine: str = "auto",
         split_over: Any = None,
+        explain: bool | str | os.PathLike = False,
     ) -> None:
         rules = _rejoined(rules)
-        super().__init__(rules, nonfinite, max_skips, log, log_every, engine, split_over)
+        super().__init__(rules, nonfinite, max_skips, log, log_every, engine, split_over, explain)
         self._index = None if optimizer is None else checks.whole(_INDEX, optimizer, 0)
         self._loaded: dict[str, Any] | None = None
         self._by_hand = False  # whether `_loaded` came from the user, and not from a run

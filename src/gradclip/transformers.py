@@ -56,8 +56,9 @@ class ClipCallback(Attacher, TrainerCallback):
         log_every: int | None = None,
         engine: str = "auto",
         split_over: Any = None,
+        explain: bool | str | os.PathLike[str] = False,
     ) -> None:
-        super().__init__(rules, nonfinite, max_skips, log, log_every, engine, split_over)
+        super().__init__(rules, nonfinite, max_skips, log, log_every, engine, split_over, explain)
         self._epoch = 0
         self._undo: list[Any] = []
 

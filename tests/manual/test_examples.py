@@ -17,7 +17,8 @@ def test_the_demo_shows_clipping_saving_a_run(tmp_path):
     table = output.partition("Held-out loss")[2]
     guess, unclipped, *clipped = map(float, re.findall(r"(\d+\.\d\d)$", table, re.M))
     assert max(clipped) < guess < unclipped
-    assert output.count("Step 30 has NaN or inf in the gradient of 'head.bias'") == 2
+    cause = r"Step 30: the result of div is NaN, in the model itself .demo.py:\d+., for example 5 "
+    assert len(re.findall(cause, output)) == 2
     assert str(tmp_path / "report.html") in output and (tmp_path / "report.html").is_file()
 
 

@@ -30,6 +30,8 @@ class Ledger:
             raise ValueError(f"log_every={log_every!r} has no effect without log=. Give a path.")
         self.log = None if log is None else RunLog(log, every=log_every)
         self.listeners: list[Listener] = [] if self.log is None else [self.log._record]
+        self.first_listener: Listener | None = None
+        """Hears each Report before the weights move, so a step on a device has to wait for it."""
         self.plan = Plan(self.rules, [], guard)
         self.is_bound = False
         self.report: Report | None = None
@@ -67,6 +69,8 @@ class Ledger:
         """Take the step into the state. Under `nonfinite="raise"`, raise and keep the state."""
         report = Report(HOST, self.plan.context, result.outcome, present)
         self.begin(report)
+        if self.first_listener is not None:
+            self.first_listener(report)
         if result.outcome.nonfinite_in_a_row and self.guard.nonfinite == "raise":
             self.announce(report)
         self.state, self.steps = result.state, result.outcome.step + 1
@@ -108,7 +112,7 @@ class Ledger:
 
     def __getstate__(self) -> dict[str, Any]:
         self.catch_up()
-        return vars(self) | {"backlog": None}
+        return vars(self) | {"first_listener": None, "backlog": None}
 
 
 class Stateful:

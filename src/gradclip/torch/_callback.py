@@ -13,6 +13,7 @@ from gradclip._core.report import Report
 from gradclip._rules.text import Rules, as_rules
 from gradclip.torch._attach import AttachedClipper, attach
 from gradclip.torch._engines import checked_engine
+from gradclip.torch._explain import Explain, checked_option
 
 
 class Attacher:
@@ -27,6 +28,7 @@ class Attacher:
         log_every: int | None,
         engine: str,
         split_over: Any,
+        explain: Explain,
     ) -> None:
         self._rules = as_rules(rules)
         Ledger(self._rules, Guard(nonfinite, max_skips), log, log_every)  # to fail on this line
@@ -36,6 +38,7 @@ class Attacher:
             "log": log,
             "log_every": log_every,
             "engine": checked_engine(engine),
+            "explain": checked_option(explain, split_over),
         }
         if split_over is not None:
             self._options["split_over"] = split_over

@@ -33,7 +33,11 @@ class Step:
         if backend.xp.eager:
             scale = None if loss_scale is None else float(loss_scale)
             result = None if found_inf else ledger.decide(backend, scale)
-        elif ledger.guard.nonfinite == "raise" or not applier.can_skip_on_device(backend):
+        elif (
+            ledger.first_listener
+            or ledger.guard.nonfinite == "raise"
+            or not applier.can_skip_on_device(backend)
+        ):
             result = decide_and_wait(ledger, backend, loss_scale, found_inf)
         else:  # the device applies its own decision, and the Report is announced when it arrives
             backlog, largest = (

@@ -21,6 +21,7 @@ from gradclip.torch._attach.checkpoints import Checkpoints
 from gradclip.torch._attach.hook import StepHook
 from gradclip.torch._attach.wrappers import WrapperHook, layers_of
 from gradclip.torch._clipper import Clipper
+from gradclip.torch._explain import Explain, Recorder, checked_option
 from gradclip.torch._sharded import join
 from gradclip.torch._sources import OptimizerSource
 from gradclip.torch._step import Step
@@ -39,6 +40,7 @@ def attach(
     log_every: int | None = None,
     engine: str = "auto",
     split_over: Any = None,
+    explain: Explain = False,
 ) -> "AttachedClipper":
     """Clip in every `optimizer.step()`: after accumulation and unscaling, before the update.
 
@@ -55,6 +57,8 @@ def attach(
         log_every: How often the log keeps the norm of each tensor, as `every` in `RunLog`.
         engine: What does the arithmetic: `"auto"`, `"foreach"` or `"triton"`.
         split_over: A process group whose ranks hold different parameters, as pipeline stages do.
+        explain: Rerun each bad step, and put its cause in `report.explanation`. It needs `model`.
+            A folder in place of `True` also saves those steps there.
 
     Returns:
         The clipper, with `report`, `epoch`, `state_dict()` and `detach()`.
@@ -69,18 +73,27 @@ def attach(
     >>> clipper.report
     Report(step=0, norm=5, norm_after=1, clipped=True, skipped=False)
     """
-    layers = layers_of(optimizer)
+    layers, explain = layers_of(optimizer), checked_option(explain, split_over)
     ledger = Ledger(rules, Guard(nonfinite, max_skips), log, log_every)
-    return AttachedClipper(layers, ledger, OptimizerSource(layers[-1], model, engine, split_over))
+    return AttachedClipper(
+        layers, ledger, OptimizerSource(layers[-1], model, engine, split_over), explain
+    )
 
 
 class AttachedClipper(Clipper):
     """The Clipper that `attach` returns. `layers` are the optimizer and those that it wraps."""
 
-    def __init__(self, layers: list[Optimizer], ledger: Ledger, source: OptimizerSource) -> None:
+    def __init__(
+        self,
+        layers: list[Optimizer],
+        ledger: Ledger,
+        source: OptimizerSource,
+        explain: Explain = False,
+    ) -> None:
         _refuse_second_clipper(layers)
         self._layers, self._ledger, self._source = layers, ledger, source
         self._step = Step(source, ledger, ByHand(source))
+        self._explain = explain
         self._undo: list[Callable[[], Any]] = []
         self._install(resume=True)
 
@@ -112,6 +125,9 @@ class AttachedClipper(Clipper):
 
     def _install(self, *, resume: bool) -> None:
         layers, step, inner = self._layers, self._step, self._layers[-1]
+        model = self._source.model  # in a copy, a model that holds its clipper is not yet filled in
+        explains = self._explain and (resume or vars(model))
+        recorder = Recorder(model, inner, self._ledger, self._explain) if explains else None
         fold = Fold(self._source) if len(layers) == 1 and Fold.suits(inner) else None
         applier = fold or Applier()
         if len(layers) == 1:
@@ -122,7 +138,11 @@ class AttachedClipper(Clipper):
         if resume:  # a checkpoint may have been loaded first
             checkpoints.resume()
         step.applier = applier
-        self._undo += [*hook.install(), *checkpoints.install()]
+        self._undo += [
+            *hook.install(),
+            *checkpoints.install(),
+            *(recorder.install() if recorder else []),
+        ]
         _attached.add(self)
         self._undo += [lambda: _attached.discard(self), lambda: join.forget(self._source)]
 

@@ -1,12 +1,14 @@
 """Follows the batch axis from operation to operation, to tell whose example an element is."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch import Tensor, nn
+
+from gradclip.torch._explain.calls import tensors_in
 
 _MIXED = 0
 
@@ -27,6 +29,31 @@ class Batch:
     def __contains__(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._strides
 
+    @contextlib.contextmanager
+    def watching(self, model: nn.Module) -> Iterator[None]:
+        """The first layer to be called shows what the batch is."""
+        called: list[nn.Module] = []
+
+        def before(layer: nn.Module, args: Any, kwargs: Any) -> None:
+            inputs = dense(tensors_in((args, kwargs)))
+            if not called:
+                called.append(layer)
+                self.enter(inputs)
+            time_first = getattr(layer, "batch_first", None) is False and inputs
+            if time_first and inputs[0].ndim == 3 and self.axis(inputs[0]) == (0, 1):
+                self.guess = inputs[0].shape[1]
+
+        with contextlib.ExitStack() as stack:
+            for layer in model.modules():
+                if not isinstance(layer, torch.jit.ScriptModule):
+                    stack.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
+            yield
+
+    def enter(self, inputs: Sequence[Tensor]) -> None:
+        self.size, self.guess = self.size or _length(inputs), 0
+        for tensor in dense(inputs):
+            self.add(tensor)
+
     def add(self, tensor: Tensor) -> None:
         """Take a tensor for part of the batch, if one of its axes has the batch's size."""
         if self.size and self.size in tensor.shape:
@@ -37,7 +64,7 @@ class Batch:
     def meet(self, tensor: Tensor) -> None:
         """A tensor from outside that is not given to the model may still be the labels."""
         if not self.size:
-            self.guess = self.guess or batch_size(tensor)
+            self.guess = self.guess or _length([tensor])
         elif tensor not in self and tensor.shape[:1] == (self.size,):
             self.add(tensor)
 
@@ -81,9 +108,12 @@ class Batch:
 
 def dense(values: Any) -> list[Tensor]:
     """The tensors among `values` that have strides, and the values of the sparse ones."""
-    found = [x._values() if x.is_sparse else x for x in tree_leaves(values) if torch.is_tensor(x)]
-    return [x for x in found if x.layout == torch.strided and not x.is_nested]
+    if isinstance(values, (list, tuple)):
+        return [tensor for value in values for tensor in dense(value)]
+    if not isinstance(values, Tensor) or values.is_nested:
+        return []
+    return [values._values()] if values.is_sparse else [values] * (values.layout == torch.strided)
 
 
-def batch_size(values: Any) -> int:
+def _length(values: Sequence[Tensor]) -> int:
     return next((len(x) for x in dense(values) if x.ndim), 0)

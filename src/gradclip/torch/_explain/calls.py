@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import io
 import os
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
@@ -26,8 +27,10 @@ class Call:
     conditions: dict[str, Any]
     location: str | None
     micro_batch: int = 0
+    sums: list[Tensor] = field(default_factory=list)
+    """The sum of each output that needs a gradient, which shows whether it was finite."""
     grads: dict[int, Tensor] = field(default_factory=dict)
-    """What backward brought to each output that needs a gradient, by its position among those."""
+    """What backward brought to each of those outputs, by position."""
     exact: bool = True
     """If not, each gradient holds only the norms along its last axis."""
 
@@ -62,6 +65,12 @@ def mapped(change: Callable[[Tensor], Any], value: Any, seen: dict[int, Any] | N
     return value
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    mapped(lambda x: found.append(x) or x, value)  # type: ignore[func-returns-value]
+    return found
+
+
 def _is_record(value: Any) -> bool:
     kinds = (SimpleNamespace, torch.distributions.Distribution)
     is_record = isinstance(value, kinds) or dataclasses.is_dataclass(type(value))
@@ -70,13 +79,14 @@ def _is_record(value: Any) -> bool:
 
 def save(step: Step, path: Path, room: int) -> None:
     """Write only what `weights_only=True` loads. Raise if that takes more than `room` bytes."""
-    data, sizes = {"format": FORMAT, "version": VERSION} | _plain(step), []
-    mapped(lambda x: sizes.append(x.numel() * x.element_size()), data)
-    if sum(sizes) > room:
-        raise ValueError(f"its {sum(sizes):,} bytes are more than the folder has room for")
+    file = io.BytesIO()
+    if sum(x.numel() * x.element_size() for x in tensors_in(step)) <= room:
+        torch.save({"format": FORMAT, "version": VERSION} | _plain(step), file)
+    if not 0 < file.tell() <= room:
+        raise ValueError(f"{path.parent} has no room for step {step.step}, which is not saved")
     partial = path.with_suffix(".partial")
     try:
-        torch.save(data, partial)
+        partial.write_bytes(file.getbuffer())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

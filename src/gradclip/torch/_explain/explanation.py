@@ -30,8 +30,8 @@ _PLAIN = {
     "loss": "{kind} came from the loss, or other code outside the model{examples}. To find the "
     "operation, call gradclip.torch.explain with a function that computes the loss.",
     "none": "all is finite, and no example stands out.",
-    "not-reproduced": "the step was bad, but its rerun is not. The cause may be another rank, a "
-    "term of the loss that reads weights directly, code that changes .grad, or the hardware.",
+    "not-reproduced": "the step was bad, but its rerun is not. Suspect a term of the loss that "
+    "reads weights directly, another rank, code that changes .grad, or the hardware.",
 }
 
 

@@ -1,13 +1,24 @@
 """Which examples make most of a finite gradient."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gradclip.torch._dropins import get_total_norm
 from gradclip.torch._explain.batch import Batch
+from gradclip.torch._per_example.ranking import example_norms as per_example_norms
+
+_SUSPECTS = 16
+
+
+def gradients(outputs: list[Tensor], inputs: list[Tensor], seeds: Any) -> Sequence[Tensor | None]:
+    if not inputs:
+        return []
+    return torch.autograd.grad(outputs, inputs, seeds, retain_graph=True, allow_unused=True)
 
 
 def example_norms(
@@ -17,14 +28,31 @@ def example_norms(
     if batch.size < 2 or not grads:
         return np.array([float(get_total_norm(list(grads.values())))]) if grads else None
     ends = list((exits | {id(x): x for x in outputs if batch.axis(x)}).values())
-    parts = [batch.sums(x, x * grad) for x, grad in _direct(ends, outputs, seeds)]
-    if not parts:
+    direct = _direct(ends, outputs, seeds)
+    if not direct:
         return None
-    losses = sum(x.float() for x in parts if x is not None)
-    rows = (
-        torch.autograd.grad(x, list(grads), retain_graph=True, allow_unused=True) for x in losses
-    )
-    return np.array([float(get_total_norm([g for g in row if g is not None])) for row in rows])
+    losses = sum(batch.sums(x, (x * grad).float()) for x, grad in direct)
+    try:
+        with _disable_current_modes():  # it has many small operations, and writes to nothing
+            return per_example_norms(list(grads), [losses], None, batch.size).numpy(force=True)
+    except (RuntimeError, ValueError):  # the examples mix, as under batch normalisation
+        pulls = sum(batch.sums(x, grad.float().abs()) for x, grad in direct)
+        return _one_by_one(losses, list(grads), pulls.argsort(descending=True).tolist())
+
+
+def _one_by_one(losses: Any, params: list[Tensor], suspects: list[int]) -> np.ndarray:
+    """A backward pass for each of the first suspects, and for some that stand for the others."""
+    norms, others = np.zeros(len(suspects)), suspects[_SUSPECTS:]
+    sample = others[:: len(others) // _SUSPECTS + 1]
+
+    def norm_of(index: int) -> float:
+        grads = gradients([losses[index]], params, None)
+        return float(get_total_norm([grad for grad in grads if grad is not None]))
+
+    sampled = [norm_of(index) for index in sample]
+    norms[others] = np.median(sampled or [0])
+    norms[suspects[:_SUSPECTS] + sample] = [*map(norm_of, suspects[:_SUSPECTS]), *sampled]
+    return norms
 
 
 def _direct(ends: list[Tensor], outputs: Any, seeds: Any) -> list[tuple[Tensor, Tensor]]:
@@ -35,8 +63,7 @@ def _direct(ends: list[Tensor], outputs: Any, seeds: Any) -> list[tuple[Tensor, 
         return lambda grad: found.append((end, grad)) or torch.zeros_like(grad)
 
     hooks = [end.register_hook(stopping(end)) for end in ends]
-    if ends:
-        torch.autograd.grad(outputs, ends, seeds, retain_graph=True, allow_unused=True)
+    gradients(outputs, ends, seeds)
     for hook in hooks:
         hook.remove()
     return [(end, grad) for end, grad in found if grad.any()]

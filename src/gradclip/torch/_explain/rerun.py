@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from gradclip._core.spikes import SPIKE
 from gradclip.torch._dropins import get_total_norm
-from gradclip.torch._explain.batch import Batch, batch_size, dense
-from gradclip.torch._explain.calls import Call, Step, load, mapped
+from gradclip.torch._explain.batch import Batch, dense
+from gradclip.torch._explain.calls import Call, Step, load, mapped, tensors_in
 from gradclip.torch._explain.explanation import Explanation, of_cause, of_examples, of_origin
-from gradclip.torch._explain.ranking import example_norms, standing_out
+from gradclip.torch._explain.ranking import example_norms, gradients, standing_out
 from gradclip.torch._explain.sandbox import autocast, check_model, conditions, sandbox
 from gradclip.torch._explain.tracer import Calls, Origin, Tracer
 from gradclip.torch._names import named_layers
@@ -26,7 +26,8 @@ class Finding(NamedTuple):
 
     size: int
     origin: Origin | None
-    norms: np.ndarray | None
+    norms: np.ndarray | None = None
+    healed: bool = False  # an output held NaN or inf in the step, and does not in the rerun
 
 
 def explain(
@@ -64,110 +65,121 @@ def explain(
             f"{type(function).__name__}."
         )
     rerun = _Rerun(model, params, ranks=True)
-    return rerun.verdict([[rerun.of_function(function)]], None)
+    found = rerun.of_function(function)
+    return _verdict([[found]], rerun.norm(), None)
 
 
 def explain_step(step: Step, model: nn.Module, params: Sequence[Tensor]) -> Explanation:
     rerun, found = _Rerun(model, params, ranks=step.finite), []
     for _, group in itertools.groupby(step.calls, lambda call: call.micro_batch):
         first, *others = group
-        found.append([rerun.of_call(first, 0)])
-        found[-1] += [rerun.of_call(call, found[-1][0].size) for call in others]
-    return rerun.verdict(found, step)
+        found.append([rerun.of_call(first, 0, True)])
+        found[-1] += [rerun.of_call(call, found[-1][0].size, False) for call in others]
+    return _verdict(found, rerun.norm(), step)
 
 
 class _Rerun:
+    """Runs the parts of one step, and adds up their gradients."""
+
     def __init__(self, model: nn.Module, params: Sequence[Tensor], ranks: bool) -> None:
-        self._model, self._trained, self._ranks = model, set(params), ranks
+        self._model, self._params, self._ranks = model, list(params), ranks
         self._layers = {prefix[:-1]: layer for prefix, layer in named_layers(model)}
         self._total: dict[Tensor, Tensor] = {}
 
-    def of_function(self, function: Callable[[], Tensor]) -> Finding:
-        def forward(tracer: Tracer) -> tuple[list[Tensor], list[Tensor]]:
-            loss, batch = function(), tracer.batch
+    def norm(self) -> float:
+        return float(get_total_norm(list(self._total.values())))
+
+    def of_function(self, function: Callable[[], Tensor], size: int = 0) -> Finding:
+        with self._tracing(self._model, conditions(self._model), size, None) as (tracer, calls):
+            with tracer, calls:
+                loss, batch = function(), tracer.batch
             if not (isinstance(loss, Tensor) and loss.requires_grad):
                 raise TypeError(
                     "function must return a loss that needs a gradient, without calling backward, "
                     f"but it returned {repr(loss)[:80]}."
                 )
-            if loss.numel() > 1 and not (batch.size and batch.axis(loss)):
+            if loss.numel() > 1 and not batch.axis(loss):
                 batch.guess = len(loss)
                 batch.add(loss)
-            return [loss], []
+            if size or batch.guess in (0, batch.size):
+                seeds = [torch.full_like(loss, 1 / loss.numel())]
+                return self._backward(tracer, calls, [loss], seeds, [], is_loss=True)
+        return self.of_function(function, batch.guess)
 
-        return self._traced(self._model, forward, conditions(self._model), None, 0)
-
-    def of_call(self, call: Call, size: int) -> Finding:
-        """`size` is that of the micro-batch, or 0 for its first call."""
+    def of_call(self, call: Call, size: int, is_first: bool) -> Finding:
+        """`size` is that of the micro-batch, if it is known."""
         module = self._layers.get(call.module)
         if module is None or len(list(module.modules())) != len(call.conditions["training"]):
             raise ValueError("model has other layers than the one that took this step.")
-
-        def forward(tracer: Tracer) -> tuple[list[Tensor], list[Tensor]]:
-            inputs: list[Tensor] = []
-            mapped(inputs.append, (call.args, call.kwargs))
-            _enter(tracer.batch, module, inputs)
-            for tensor in dense(inputs):  # in a later call, they come from code between the two
-                tracer.admit(tensor, "loss" if size and tensor.requires_grad else "input")
-            args, kwargs = mapped(Tensor.clone, (call.args, call.kwargs))
-            outputs: list[Tensor] = []
-            mapped(outputs.append, module(*args, **kwargs))
-            return [x for x in outputs if x.requires_grad], [x for x in inputs if x.requires_grad]
-
-        return self._traced(module, forward, call.conditions, call, size)
-
-    def _traced(
-        self, module: nn.Module, forward: Any, then: Any, call: Call | None, size: int
-    ) -> Finding:
-        params = [p for p in module.parameters() if p in self._trained]
-        tracer = Tracer(self._model, batch := Batch(size), call and call.location)
-        with sandbox(module, then), _watching(module, batch):
-            with tracer, Calls(tracer) as calls, autocast(then["autocast"]):
-                outputs, inputs = forward(tracer)
+        with self._tracing(module, call.conditions, size, call.location) as (tracer, calls):
+            inputs, batch = tensors_in((call.args, call.kwargs)), tracer.batch
+            batch.enter(inputs)
+            for tensor in dense(inputs):  # a later call's come from the code between two calls
+                tracer.admit(tensor, "loss" if tensor.requires_grad and not is_first else "input")
+            with tracer, calls:
+                args, kwargs = mapped(Tensor.clone, (call.args, call.kwargs))
+                outputs = [x for x in tensors_in(module(*args, **kwargs)) if x.requires_grad]
             if size or batch.guess in (0, batch.size):
-                with autocast({}):
-                    outputs, seeds = _seeded(tracer, outputs, call)
-                    with tracer:
-                        grads = _gradients(outputs, [*params, *inputs], seeds)
-                    origin = _cause(tracer.origins(grads), tracer.origins(outputs), call is None)
-                    if origin or not self._ranks:
-                        return Finding(batch.size or 1, origin, None)
-                    own = {p: g for p, g in zip(params, grads, strict=False) if g is not None}
-                    for p, grad in own.items():
-                        self._total[p] = self._total[p] + grad if p in self._total else grad
-                    norms = example_norms(batch, calls.exits, outputs, seeds, own)
-                    return Finding(batch.size or 1, None, norms)
-        return self._traced(module, forward, then, call, batch.guess)
+                inputs = [x for x in inputs if x.requires_grad]
+                found = self._backward(tracer, calls, *_seeded(tracer, outputs, call), inputs)
+                sums = zip(call.sums, outputs, strict=True)
+                healed = any(not then.isfinite() and now.sum().isfinite() for then, now in sums)
+                return found._replace(healed=healed)
+        return self.of_call(call, batch.guess, is_first)
 
-    def verdict(self, micro_batches: list[list[Finding]], step: Step | None) -> Explanation:
-        number = step and step.step
-        starts = itertools.accumulate((found[0].size for found in micro_batches), initial=0)
-        origins = [
-            (x.origin, start)
-            for found, start in zip(micro_batches, starts, strict=False)
-            for x in found
-            if x.origin
-        ]
-        if origins:
-            origin = min(origins, key=lambda x: x[0].cause == "loss")[0]
-            return of_origin(origin, _examples_of(origin, origins), number)
-        norm = float(get_total_norm(list(self._total.values())))
-        exact = step is not None and all(call.exact for call in step.calls)
-        if step is not None and (not step.finite or (exact and norm < step.norm / 2)):
-            return of_cause("not-reproduced", number)
-        norms = np.concatenate([_joined(found) for found in micro_batches])
-        if step is None:
-            examples, ratio = standing_out(norms, norm, 2 * SPIKE, 1.0)
-        else:  # without the examples, the step must be no spike
-            rest = SPIKE * step.usual / step.norm if step.usual and step.norm else 1.0
-            examples, ratio = standing_out(norms, norm, SPIKE, rest)
-        return of_examples(examples, ratio, number) if examples else of_cause("none", number)
+    @contextlib.contextmanager
+    def _tracing(
+        self, module: nn.Module, then: dict[str, Any], size: int, location: str | None
+    ) -> Iterator[tuple[Tracer, Calls]]:
+        batch = Batch(size)
+        with sandbox(module, then), batch.watching(module):
+            tracer = Tracer(self._model, batch, location)
+            yield tracer, Calls(tracer)
+
+    def _backward(
+        self,
+        tracer: Tracer,
+        calls: Calls,
+        outputs: list[Tensor],
+        seeds: list[Tensor],
+        inputs: list[Tensor],
+        is_loss: bool = False,
+    ) -> Finding:
+        params, batch = self._params, tracer.batch
+        with autocast({}):
+            with tracer:
+                grads = gradients(outputs, [*params, *inputs], seeds)
+            origin = _cause(tracer.origins(grads), tracer.origins(outputs), is_loss)
+            if origin or not self._ranks:
+                return Finding(batch.size or 1, origin)
+            own = {p: grad for p, grad in zip(params, grads, strict=False) if grad is not None}
+            for p, grad in own.items():
+                self._total[p] = self._total[p] + grad if p in self._total else grad
+            norms = example_norms(batch, calls.exits, outputs, seeds, own)
+        return Finding(batch.size or 1, None, norms)
 
 
-def _gradients(outputs: Any, inputs: Any, seeds: Any) -> Sequence[Tensor | None]:
-    if not (outputs and inputs):
-        return []
-    return torch.autograd.grad(outputs, inputs, seeds, retain_graph=True, allow_unused=True)
+def _verdict(micro_batches: list[list[Finding]], norm: float, step: Step | None) -> Explanation:
+    number = None if step is None else step.step
+    starts = list(itertools.accumulate((found[0].size for found in micro_batches), initial=0))
+    origins = [
+        (x.origin, start)
+        for found, start in zip(micro_batches, starts, strict=False)
+        for x in found
+        if x.origin and not (x.origin.cause == "loss" and any(y.healed for y in found))
+    ]
+    if origins:
+        origin = min(origins, key=lambda x: x[0].cause == "loss")[0]
+        return of_origin(origin, _examples_of(origin, origins), number)
+    norms = np.concatenate([_joined(found) for found in micro_batches])
+    if step is None:  # nothing says that the step is bad, so it takes more to stand out
+        examples, ratio = standing_out(norms, norm, 2 * SPIKE, 1.0)
+    elif not step.finite or (norm < step.norm / 2 and all(call.exact for call in step.calls)):
+        return of_cause("not-reproduced", number)
+    else:  # without the examples, the step must be no spike
+        rest = SPIKE * step.usual / step.norm if step.usual and step.norm else 1.0
+        examples, ratio = standing_out(norms, norm, SPIKE, rest)
+    return of_examples(examples, ratio, number) if examples else of_cause("none", number)
 
 
 def _cause(in_grads: list[Origin], in_outputs: list[Origin], is_loss: bool) -> Origin | None:
@@ -178,10 +190,8 @@ def _cause(in_grads: list[Origin], in_outputs: list[Origin], is_loss: bool) -> O
     return next(twins, in_grads[0])
 
 
-def _seeded(tracer: Tracer, outputs: list[Tensor], call: Call | None) -> tuple[Any, Any]:
+def _seeded(tracer: Tracer, outputs: list[Tensor], call: Call) -> tuple[list[Tensor], list[Tensor]]:
     """The outputs that backward starts from, and their gradients."""
-    if call is None:
-        return outputs, [torch.full_like(outputs[0], 1 / outputs[0].numel())]
     spoilt = [origin for origin in tracer.origins(outputs) if not origin.masking]
     outputs, seeds = [outputs[index] for index in call.grads], []
     for output, grad in zip(outputs, call.grads.values(), strict=True):
@@ -191,34 +201,6 @@ def _seeded(tracer: Tracer, outputs: list[Tensor], call: Call | None) -> tuple[A
         tracer.batch.follow([output], seed)
         tracer.admit(seed, "loss", next(iter(spoilt), None))
     return outputs, seeds
-
-
-@contextlib.contextmanager
-def _watching(model: nn.Module, batch: Batch) -> Any:
-    """The first module to be called shows what the batch is."""
-    called: list[nn.Module] = []
-
-    def before(module: nn.Module, args: Any, kwargs: Any) -> None:
-        inputs: list[Tensor] = []
-        mapped(inputs.append, (args, kwargs))
-        if not called:
-            _enter(batch, module, inputs)
-        called.append(module)
-        if getattr(module, "batch_first", None) is False and inputs and inputs[0].ndim == 3:
-            wrong = batch.size and batch.axis(inputs[0]) == (0, 1)
-            batch.guess = inputs[0].shape[1] if wrong else batch.guess
-
-    with contextlib.ExitStack() as stack:
-        for layer in model.modules():
-            if not isinstance(layer, torch.jit.ScriptModule):
-                stack.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
-        yield
-
-
-def _enter(batch: Batch, module: nn.Module, inputs: list[Tensor]) -> None:
-    batch.size, batch.guess = batch.size or batch_size(inputs), 0
-    for tensor in dense(inputs):
-        batch.add(tensor)
 
 
 def _examples_of(origin: Origin, origins: list[tuple[Origin, int]]) -> list[int]:

@@ -95,6 +95,7 @@ def sandbox(module: nn.Module, then: dict[str, Any]) -> Iterator[None]:
         stack.enter_context(patch.object(CheckpointFunction, "apply", _without_reentry))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.inference_mode(False))  # which also enables gradients
+        stack.enter_context(autocast(then["autocast"]))
         stack.enter_context(_Undoing())
         yield
 

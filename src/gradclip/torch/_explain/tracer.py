@@ -7,7 +7,6 @@ call, and those of backward.
 
 import itertools
 import math
-import sys
 import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,10 +20,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gradclip.torch._explain.batch import Batch, dense
+from gradclip.torch._introspect import callers
 from gradclip.torch._names import named_layers
 
 _WORST_FIRST = NAN, HIGH, LOW = "NaN", "inf", "-inf"
 _OPERATORS = {"rdiv": "div", "rpow": "pow", "ipow": "pow", "rsub": "sub", "truediv": "div"}
+_RERUN = "gradclip.torch._explain.rerun"  # the frames beyond it are no part of a rerun
 _APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 
@@ -56,7 +57,7 @@ class Tracer(TorchDispatchMode):
     def __init__(self, model: nn.Module, batch: Batch, location: str | None) -> None:
         """`location` stands in where only torch's own modules lie between here and a call."""
         super().__init__()
-        self.batch, self._location, self._top = batch, location, id(sys._getframe(1))
+        self.batch, self._location = batch, location
         self.call: str | None = None
         self.nodes: dict[int, tuple[Site, bool]] = {}
         """By sequence number, the call that made each node, and whether it read the batch."""
@@ -97,7 +98,7 @@ class Tracer(TorchDispatchMode):
         return Site(_OPERATORS.get(name, name), module, user_line(frames) or self._location)
 
     def callers(self) -> Iterator[types.FrameType]:
-        return itertools.takewhile(lambda frame: id(frame) != self._top, callers())
+        return itertools.takewhile(lambda x: x.f_globals.get("__name__") != _RERUN, callers())
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, named = func.overloadpacket.__name__, named_arguments(func, args, kwargs)
@@ -105,7 +106,7 @@ class Tracer(TorchDispatchMode):
         for tensor in inputs:
             if tensor.untyped_storage() not in self._origins:
                 self.admit(tensor)
-        if func.is_view and inputs:
+        if inputs and (func.is_view or name == "_unsafe_view"):
             return func(*args, **(kwargs or {}))
         sources = self._spoilt(inputs)  # first, since the operation may write to them
         for tensor, source, _ in sources:
@@ -158,7 +159,11 @@ class Calls(TorchFunctionMode):
         """The tensors with a batch axis that a call such as `mean` turned into one without."""
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tracer, batch, inputs = self._tracer, self._tracer.batch, dense((args, kwargs))
+        tracer, batch, inputs = (
+            self._tracer,
+            self._tracer.batch,
+            dense((args, [*(kwargs or {}).values()])),
+        )
         tracer.call = name = getattr(func, "__name__", "")
         first = torch.autograd._get_sequence_nr()
         try:
@@ -215,13 +220,6 @@ def worst_in(tensor: Tensor) -> str | None:
     if math.isnan(high):
         return NAN
     return HIGH if high == math.inf else LOW if low == -math.inf else None
-
-
-def callers() -> Iterator[types.FrameType]:
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def user_line(frames: Any) -> str | None:
