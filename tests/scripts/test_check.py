@@ -424,6 +424,11 @@ RIGHT = {
             clip_grad_norm_(model.parameters(), 8.0)
             optimizer.step()
     """,
+    "each example": """
+        per_example = gradclip.torch.PerExample(model, 1.0)
+        for x in batches():
+            optimizer.zero_grad(); per_example.backward(model(x)[:, 0].square()); optimizer.step()
+    """,
     "a checkpointed block": """
         from torch.utils.checkpoint import checkpoint
         for x in batches():

@@ -40,6 +40,10 @@ def add_commands(commands: Any, once: type[argparse.Action]) -> None:
     option = add("check", _check, _CHECK, _CHECK_DETAILS)
     option("--steps", metavar="N", type=int, action=once, help="optimizer steps to watch (50)")
     option("--json", action="store_true", help="print only JSON; the script prints to stderr")
+    option = add("run", _run, _RUN)
+    option("--rules", metavar="TEXT", action=once, help="in place of the script's own clips")
+    option("-o", "--log", metavar="PATH", action=once, help="default: run.jsonl")
+    option("--explain", action="store_true", help="say why each bad step went wrong")
 
 
 def _run(options: argparse.Namespace) -> int:

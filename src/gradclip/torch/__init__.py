@@ -17,6 +17,7 @@ from gradclip.torch._explain import explain
 from gradclip.torch._init import calculate_gain, kaiming_, kaiming_normal_, kaiming_uniform_
 from gradclip.torch._inspect import inspect
 from gradclip.torch._per_example.clipping import PerExample
+from gradclip.torch._scripts.patch import patch
 
 __all__ = [
     "Clipper",
@@ -33,4 +34,5 @@ __all__ = [
     "kaiming_",
     "kaiming_normal_",
     "kaiming_uniform_",
+    "patch",
 ]

@@ -1,8 +1,8 @@
 """What `gradclip check` and `gradclip run` do inside a script that they cannot edit.
 
-replacing   swaps functions, and finds optimizers and their models
-watch       `check`: turns the script's calls into events
-history     what those events did to each gradient
-verdict     what that adds up to, in words
-patch       `run`: a guard and a log for each optimizer
+    watch      `check`: the script's calls, as events     patch      `run`, and the public function
+    history    what they did to each gradient             guarding   attaches each optimizer
+    verdict    what that adds up to, in words             own_clips  replaces the script's clips
+
+`replacing` serves both: it swaps functions, and finds the model of an optimizer.
 """

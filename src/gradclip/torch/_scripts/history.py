@@ -145,7 +145,7 @@ class History:
             gradient.passes.add(number)
         hooked = [x for x in self._gradients.values() if _has_hooks(x.param)]
         if any(_is_round(size, 2, 2e-6) for x in hooked if not x.clips for size in x.size if size):
-            self._verdict.clipped_unseen([x.param for x in hooked], "A hook on the parameters")
+            self._verdict.clipped_unseen([x.param for x in hooked], "Hooks on the parameters clip.")
 
     def clipped(self, clip: Clip, gradients: list[Gradient], idle: str | None = None) -> None:
         """`idle` says why the clip has no effect, should it turn out to have none."""

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradclip.torch._introspect import instances
 from gradclip.torch._names import module_parameters
-from gradclip.torch._sharded import instances
 
 Around = Callable[..., Any]
 """Stands in for a function. It gets that function, and then the caller's arguments."""
@@ -84,10 +84,6 @@ def _rebind(new: dict[int, Any], spare: list[Any]) -> None:
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """As `torch.compiler.disable`, without importing the compiler before it is needed."""
     return torch._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))
-
-
-def parameters_of(optimizer: Any) -> list[Tensor]:
-    return [param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]]
 
 
 class Models:

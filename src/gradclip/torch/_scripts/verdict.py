@@ -147,9 +147,9 @@ class Verdict:
         if not bounded and math.isfinite(norm):
             self._unbounded = [min([norm, *self._unbounded]), max([norm, *self._unbounded])]
 
-    def clipped_unseen(self, params: list[Tensor], who: str) -> None:
+    def clipped_unseen(self, params: list[Tensor], said: str) -> None:
         """Something clips these where the norm from before cannot be seen."""
-        self._unseen.add(who)
+        self._unseen.add(said)
         self._covered.update(map(id, params))
 
     def spoilt(self, place: Place, step: int, params: list[Tensor], norm: float) -> None:
@@ -174,7 +174,7 @@ class Verdict:
         if not any(fault["kind"] == "no-effect" for fault in found):
             notes += self._coverage()
         clips = [site.entry(site.name, _seen(site)) for site in sound]
-        clips += [_entry("clip", None, f"{who} clips, out of sight.") for who in self._unseen]
+        clips += [_entry("clip", None, said) for said in self._unseen]
         return {"faults": [*found, *filter(None, [self._spoilt])], "notes": notes, "clips": clips}
 
     def _faults(self, site: Site) -> Iterator[dict[str, Any]]:

@@ -8,7 +8,6 @@ import os
 import re
 import sys
 import sysconfig
-import traceback
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,13 +22,17 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-import gradclip.torch
+import gradclip
+from gradclip._core.report import Report
 from gradclip._launch import results
 from gradclip._rules.fixed import GlobalNorm, Value
 from gradclip._rules.text import describe
 from gradclip.torch import _attach, _dropins
-from gradclip.torch._arguments import _flatten, _looks_like_gradient
+from gradclip.torch._arguments import _flatten
+from gradclip.torch._attach.snapshot import parameters_of
+from gradclip.torch._introspect import callers, is_checkpoint_probe
 from gradclip.torch._names import module_entries
+from gradclip.torch._per_example.clipping import PerExample
 from gradclip.torch._scripts.history import (
     Clip,
     Gradient,
@@ -40,9 +43,10 @@ from gradclip.torch._scripts.history import (
     sizes,
     total,
 )
-from gradclip.torch._scripts.replacing import FSDP1, Models, Replacements, parameters_of, uncompiled
+from gradclip.torch._scripts.replacing import FSDP1, Models, Replacements, uncompiled
 from gradclip.torch._scripts.verdict import BEFORE_AVERAGE, OF_SHARD, Place, Verdict
 from gradclip.torch._sharded import is_distributed
+from gradclip.torch._step import Step
 
 _OURS = tuple(os.path.dirname(str(x.__file__)) + os.sep for x in (torch, gradclip))
 _LIBRARY = re.compile(
@@ -67,11 +71,11 @@ class Watcher:
         self._models = Models()
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._parallel: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-        self._clippers: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
+        self._attached: weakref.WeakKeyDictionary[Step, Place] = weakref.WeakKeyDictionary()
         self._inside: list[str] = []  # "backward" and "clip", while they run
         self._weights: dict[int, list[Size]] = {}  # before a step, by the optimizer's id
         self._iterators: dict[int, Any] = {}  # that clips have used up
-        self._unaveraged = self._scale_was_read = self._stopped = False
+        self._unaveraged = self._scale_was_read = self._probing = self._stopped = False
         self._install()
 
     def save(self) -> None:
@@ -97,7 +101,8 @@ class Watcher:
         replace.functions({**arounds, _attach.attach: self._attach})
         replace.on_new_optimizer(self._new_optimizer)
         replace.attribute(torch.autograd, "backward", self._backward)
-        replace.attribute(gradclip.torch.Clipper, "_clip", self._clip_by_rules)
+        replace.attribute(Step, "take", self._clip_by_rules)
+        replace.attribute(PerExample, "backward", self._clip_each_example)
         replace.attribute(torch.amp.GradScaler, "unscale_", self._unscale)
         replace.attribute(torch.amp.GradScaler, "get_scale", self._get_scale)
         replace.attribute(DistributedDataParallel, "__init__", self._new_parallel)
@@ -112,6 +117,7 @@ class Watcher:
         replace = self._replaced.method_if_imported
         replace(*FSDP1, "clip_grad_norm_", self._clip)
         replace(f"{FSDP1[0]}.sharded_grad_scaler", "ShardedGradScaler", "unscale_", self._unscale)
+        replace("opacus.optimizers", "DPOptimizer", "pre_step", self._clip_each_example)
         replace("accelerate", "Accelerator", "clip_grad_norm_", self._accelerate_clip)
 
     @contextlib.contextmanager
@@ -244,24 +250,31 @@ class Watcher:
             clip.faults["local-norm"] = {"whose": OF_SHARD}
         clip.size = norm
 
-    def _clip_by_rules(self, clip: Any, clipper: Any, *args: Any, **kwargs: Any) -> Any:
+    def _clip_by_rules(self, take: Any, step: Step, *args: Any, **kwargs: Any) -> Any:
         with self._carefully():
-            self._look(clipper._params)
-            last = clipper.report
+            self._look(step.source.params)
+        last = step.ledger.report
         with self._within("clip"):
-            result = clip(clipper, *args, **kwargs)
+            result = take(step, *args, **kwargs)
         with self._carefully():
-            if clipper.report is not last:
-                self._record_rules(clipper)
+            if (report := step.ledger.report) is not None and report is not last:
+                self._record_rules(step, report)
+        return result
+
+    def _clip_each_example(self, clip: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        result = clip(owner, *args, **kwargs)
+        params = [p for x in list(self._optimizers) for p in parameters_of(x) if p.grad is not None]
+        if getattr(owner, "_limit", None) != math.inf:
+            self._verdict.clipped_unseen(params, f"{type(owner).__name__} clips each example.")
         return result
 
     def _attach(self, attach: Any, *args: Any, **kwargs: Any) -> Any:
         clipper = attach(*args, **kwargs)
-        self._clippers[clipper] = self._place()
+        self._attached[clipper._step] = self._place()
         return clipper
 
-    def _record_rules(self, clipper: Any) -> None:
-        rules, report = clipper._rules, clipper.report
+    def _record_rules(self, step: Step, report: Report) -> None:
+        rules = step.ledger.rules
         limits = [getattr(rule, "limit", None) for rule in rules]
         if all(limit == math.inf for limit in limits) or report.skipped:
             return
@@ -271,8 +284,8 @@ class Watcher:
             f"{x.p:g}-norm" for x in whole if isinstance(x, GlobalNorm) and x.limit != math.inf
         ]
         kinds += ["value" for rule in whole if isinstance(rule, Value)]
-        clip = self._record(clipper._params, limit, kinds, self._clippers.get(clipper), report)
-        clip.scale = 1.0 if clipper in self._clippers else None  # attach allows for a loss scale
+        clip = self._record(step.source.params, limit, kinds, self._attached.get(step), report)
+        clip.scale = 1.0 if step in self._attached else None  # attach allows for a loss scale
         clip.site.name = f"clip by {describe(rules)}"
 
     def _record(
@@ -310,7 +323,7 @@ class Watcher:
         if not params:
             return "empty"
         if held.isdisjoint(map(id, params)):
-            bare = all(_looks_like_gradient(x) and x.grad is None for x in params)
+            bare = not any(x.requires_grad or isinstance(x, nn.Parameter) for x in params)
             return "gradients" if bare else "unused"
         if any(each.fresh for each in gradients):
             return None
@@ -328,6 +341,7 @@ class Watcher:
             self._stop_if_done()
         with self._carefully():
             self._new_optimizer(optimizer)
+            self._probing = is_checkpoint_probe(optimizer)
             params = parameters_of(optimizer)
             self._look(params if self._inside else None)
             self._weights[id(optimizer)] = sizes([x.param for x in self._history.follow(params)])
@@ -339,7 +353,7 @@ class Watcher:
                 self._overflows += 1
                 return self._history.stepped(gradients, None)
             self._judge(optimizer, gradients, any([*args[1:], *kwargs.values()]))
-            if _step_depth() <= 1:
+            if _step_depth() <= 1 and not self._probing:
                 self._steps, self._overflows = self._steps + 1, 0
                 self._rank = torch.distributed.get_rank() if is_distributed() else 0
             self.save()
@@ -364,7 +378,7 @@ class Watcher:
         if spoilt := [x for x, was, now in pairs if was.largest < now.largest == math.inf]:
             self._verdict.spoilt(place, self._steps, spoilt, total(applied).norm)
         if getattr(optimizer, "defaults", {}).get("max_grad_norm"):
-            self._verdict.clipped_unseen(params, "The optimizer")
+            self._verdict.clipped_unseen(params, "The optimizer clips by itself.")
         if (place.library or "").startswith("deepspeed"):
             self._doubt = "DeepSpeed keeps the gradients to itself, so its clip cannot be seen."
 
@@ -383,7 +397,7 @@ class Watcher:
         raise SystemExit
 
     def _place(self) -> Place:
-        frames = [(x.f_code.co_filename, line) for x, line in traceback.walk_stack(sys._getframe())]
+        frames = [(frame.f_code.co_filename, frame.f_lineno) for frame in callers()]
         frames = [
             x for x in frames if not x[0].startswith((*_OURS, "<frozen", contextlib.__file__))
         ]
@@ -402,7 +416,7 @@ class Watcher:
 
 def _step_depth() -> int:
     """More than 1 where a wrapper or a subclass calls another step."""
-    return sum(frame.f_code is _STEP for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(frame.f_code is _STEP for frame in callers())
 
 
 def _short(file: str, start: str) -> str:

@@ -1,0 +1,194 @@
+"""Under `patch`, stands in for the clips that a script calls, and remembers what they took away.
+
+A clip leaves NaN and inf where they are. Spreading them would hide the culprit from the log, and
+clamping them would hide them from the guard.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradclip._core.report import Report
+from gradclip._rules.namespace import HOST
+from gradclip.torch import _dropins
+from gradclip.torch._arguments import gather
+from gradclip.torch._scripts.history import is_sharded, sizes
+from gradclip.torch._scripts.replacing import FSDP1, Replacements
+
+
+class Earlier(NamedTuple):
+    """What was done to one gradient: a factor, or where none can undo it, the norm from before."""
+
+    mark: tuple[int, int] = (0, 0)
+    factor: float = 1.0
+    norm: float | None = None
+
+
+_UNTOUCHED = Earlier()
+
+
+class OwnClips:
+    def __init__(self, replace: Replacements, only_measure: bool, prepare: Callable[[Any], None]):
+        self._replace, self._only_measure, self._prepare = replace, only_measure, prepare
+        self._guarded: dict[int, bool] = {}  # by the id of a parameter, as the next is
+        self._earlier: dict[int, tuple[Tensor, Earlier]] = {}
+        self._last: Any = None
+        arounds = {
+            "clip_grad_norm_": self._by_norm,
+            "clip_grads_with_norm_": self._with_norm,
+            "clip_grad_value_": self._by_value,
+            "get_total_norm": self._total_norm,
+        }
+        both = {getattr(x, name): arounds[name] for x in (nn.utils, _dropins) for name in arounds}
+        replace.functions(both, spare=[_dropins])
+
+    def mark(self, params: Sequence[Tensor], guarded: bool) -> None:
+        """Say whether the optimizer that steps these parameters is one of `patch`'s."""
+        self._guarded.update(dict.fromkeys(map(id, params), guarded))
+        self._last = None
+
+    def after_backward(self) -> None:
+        """Forget each clip whose gradient has been replaced or added to."""
+        self._replace.method_if_imported(*FSDP1, "clip_grad_norm_", self._of_fsdp)
+        for key, (param, earlier) in list(self._earlier.items()):
+            if mark_of(param) != earlier.mark:
+                del self._earlier[key]
+
+    def hand_over(self, params: list[Tensor]) -> list[Earlier]:
+        """Call before a step: what the clips did to each of its gradients, if they did anything."""
+        if self._last != id(params):
+            self.mark(params, guarded=True)
+            self._last = id(params)
+        if not self._earlier:
+            return []
+        found = [self._earlier.pop(id(param), (param, _UNTOUCHED)) for param in params]
+        earlier = [x if id(param.grad) == x.mark[0] else _UNTOUCHED for param, x in found]
+        return earlier if any(x is not _UNTOUCHED for x in earlier) else []
+
+    # These have the signatures of torch's functions.
+
+    def _by_norm(
+        self,
+        original: Any,
+        parameters: Any,
+        max_norm: Any,
+        norm_type: Any = 2.0,
+        error_if_nonfinite: bool = False,
+        foreach: bool | None = None,
+    ) -> Tensor:
+        params, plain = self._gathered(parameters, original, _dropins.clip_grad_norm_)
+        if plain:
+            return plain(params, max_norm, norm_type, error_if_nonfinite, foreach)
+        clip, limit = _dropins.clip_grad_norm_, _dropins._limit("max_norm", max_norm)
+        if self._only_measure or limit == math.inf:
+            return clip(params, math.inf, norm_type, error_if_nonfinite)
+        before = None if limit else sizes([param.grad for param in params])
+        try:
+            norm = clip(params, limit, norm_type, error_if_nonfinite=True)
+        except RuntimeError:
+            norm = clip(params, math.inf, norm_type, error_if_nonfinite)
+            if norm.isfinite():
+                raise
+        if math.inf > (total := norm.item()) > limit:
+            self._remember(params, limit / total, before)
+        return norm
+
+    def _of_fsdp(self, original: Any, model: Any, max_norm: Any, norm_type: Any = 2.0) -> Tensor:
+        def own(*_: Any) -> Any:
+            return original(model, max_norm, norm_type)
+
+        return self._by_norm(own, model.parameters(), max_norm, norm_type)
+
+    def _with_norm(
+        self, original: Any, parameters: Any, max_norm: Any, total_norm: Any, foreach: Any = None
+    ) -> None:
+        params, plain = self._gathered(parameters, original, _dropins.clip_grads_with_norm_)
+        if plain:
+            return plain(params, max_norm, total_norm, foreach)
+        if self._only_measure:
+            return None
+        limit = _dropins._limit("max_norm", max_norm)
+        total = float(total_norm.full_tensor() if hasattr(total_norm, "placements") else total_norm)
+        if math.isfinite(total) or _is_finite(params):  # another pipeline stage may have the NaN
+            before = None if limit and total < math.inf else sizes([x.grad for x in params])
+            _dropins.clip_grads_with_norm_(params, limit, total_norm)
+            if total > limit:
+                self._remember(params, limit / total, before)
+        return None
+
+    def _by_value(
+        self, original: Any, parameters: Any, clip_value: Any, foreach: Any = None
+    ) -> None:
+        params, plain = self._gathered(parameters, original, _dropins.clip_grad_value_)
+        if plain:
+            plain(params, clip_value, foreach)
+        elif not self._only_measure and _is_finite(params):
+            before = sizes([param.grad for param in params])
+            _dropins.clip_grad_value_(params, clip_value)
+            if any(size.largest > clip_value for size in before):
+                self._remember(params, 1.0, before)
+
+    def _total_norm(
+        self, original: Any, tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any
+    ) -> Any:
+        measure = _dropins.get_total_norm if float(norm_type) > 0 else original
+        return measure(tensors, norm_type, *args, **kwargs)
+
+    def _gathered(self, parameters: Any, original: Any, dropin: Any) -> tuple[list[Any], Any]:
+        """The parameters, and the function that must clip them if no guarded step follows."""
+        params, _ = gather(parameters, stacklevel=2)
+        self._prepare(params)
+        marks = set(map(self._guarded.get, map(id, params)))
+        return params, original if False in marks else None if True in marks else dropin
+
+    def _remember(self, params: list[Any], factor: float, before: Any) -> None:
+        if before is not None and is_sharded(params):  # these would be the norms of a shard
+            return
+        for i, param in enumerate(params):  # one without a gradient may have it on another rank
+            _, product, norm = self._earlier.get(id(param), (param, _UNTOUCHED))[1]
+            if norm is None and before is not None:
+                norm = before[i].norm / product
+            self._earlier[id(param)] = param, Earlier(mark_of(param), product * factor, norm)
+
+
+def mark_of(param: Tensor) -> tuple[int, int]:
+    """It changes when the gradient is replaced or written to."""
+    return id(grad := param.grad), 0 if grad is None else grad._version
+
+
+def _is_finite(params: list[Any]) -> bool:
+    return bool(torch.isfinite(_dropins.clip_grad_norm_(params, math.inf)))
+
+
+def restore(handed: dict[int | None, list[Earlier]], report: Report) -> None:
+    """A listener that makes a Report cover the script's clips too. `handed` is by step."""
+    earlier = handed.pop(report.step, None)
+    if not earlier or report.skipped:
+        return
+    seen = report._outcome
+    if report._xp is not HOST:
+        seen = type(seen)(*map(report._xp.to_host, seen))
+    after = (seen.norms * seen.multiplier).tolist()
+    if len(earlier) != len(after):  # FSDP1 flattens several tensors into one parameter
+        earlier = [earlier[0]] * len(after)
+    before = [
+        norm / x.factor if x.norm is None else x.norm
+        for norm, x in zip(after, earlier, strict=True)
+    ]
+    factors = [norm / was if was else 1.0 for norm, was in zip(after, before, strict=True)]
+    norms = np.array(before)
+    report._xp, report._outcome = (
+        HOST,
+        seen._replace(
+            norm=math.hypot(*before),
+            clipped=True,
+            norms=norms,
+            raw_norms=norms,
+            multiplier=1.0,
+            factors=np.array(factors),
+        ),
+    )

@@ -1,0 +1,188 @@
+"""Scripts for real libraries, which clip by themselves. None is edited, unless a test says so."""
+
+import math
+import os
+from unittest import mock
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState, GradientState
+from harness import check, execute, kinds, marked, records, write
+from toy import flat
+
+import gradclip.torch
+
+# The test sets SPOILT to the index of a backward pass that gets a NaN, and BY_HAND to rules that
+# the script attaches in place of its library's clip. `norms` are the true ones, taken by hooks.
+PRELUDE = """\
+import math, os, torch, gradclip.torch
+from toy import *
+SPOILT, BY_HAND, FOLDER = {spoilt}, {rules!r}, os.path.dirname(__file__)
+LIMIT, squares = math.inf if BY_HAND else {limit}, []
+def prepare(model, optimizer=None):
+    params = list(model.parameters())
+    def hook(grad):
+        squares.append(grad.double().square().sum().item())
+        return grad * math.nan if len(squares) - 1 == SPOILT * len(params) else None
+    for param in params:
+        param.register_hook(hook)
+    if BY_HAND and optimizer is not None:
+        gradclip.torch.attach(optimizer, BY_HAND, model=model)
+    return model
+"""
+SCRIPTS = {
+    "Stable-Baselines3": """
+        from stable_baselines3 import PPO
+        agent = PPO("MlpPolicy", "CartPole-v1", n_steps=32, batch_size=16, n_epochs=4, seed=0,
+                    max_grad_norm=LIMIT, device="cpu")
+        model = prepare(agent.policy, agent.policy.optimizer)
+        agent.learn(32)  # here
+    """,
+    "Lightning": """
+        import lightning as L
+        class Module(L.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = network()
+            def training_step(self, x):
+                return loss_of(self.net, x)
+            def configure_optimizers(self):
+                optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+                prepare(self, optimizer)
+                return optimizer
+        model = Module()
+        trainer = L.Trainer(max_epochs=1, gradient_clip_val=LIMIT, barebones=True,
+                            accelerator="cpu")
+        trainer.fit(model, torch.utils.data.DataLoader(batches(8), None))  # here
+    """,
+    "Fabric": """
+        from lightning import Fabric
+        fabric, model = Fabric(accelerator="cpu"), network()
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        wrapped, optimizer = fabric.setup(prepare(model, optimizer), optimizer)
+        for x in batches(8):
+            optimizer.zero_grad()
+            fabric.backward(loss_of(wrapped, x))
+            fabric.clip_gradients(wrapped, optimizer, None, LIMIT, error_if_nonfinite=False)  # here
+            optimizer.step()
+    """,
+    "Accelerate": """
+        from accelerate import Accelerator
+        accelerator, model = Accelerator(cpu=True), network()
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        model, optimizer = accelerator.prepare(prepare(model, optimizer), optimizer)
+        for x in batches(8):
+            accelerator.backward(loss_of(model, x))
+            accelerator.clip_grad_norm_(model.parameters(), LIMIT)  # here
+            optimizer.step()
+            optimizer.zero_grad()
+    """,
+    "Hugging Face": """
+        from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+        torch.manual_seed(0)
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1))
+        data = [{"input_ids": x, "labels": x} for x in torch.randint(16, (16, 8))]
+        arguments = TrainingArguments(FOLDER, per_device_train_batch_size=2, num_train_epochs=1,
+            max_grad_norm=LIMIT, use_cpu=True, save_strategy="no", report_to=[], disable_tqdm=True)
+        trainer = Trainer(model, arguments, train_dataset=data)
+        trainer.create_optimizer()
+        prepare(model, trainer.optimizer)
+        trainer.train()  # here
+    """,
+}
+LIMIT = 0.5
+each_library = pytest.mark.parametrize("library", SCRIPTS)
+
+
+@pytest.fixture(autouse=True)
+def fresh_process():
+    """Accelerate keeps its settings in the environment and in singletons."""
+    with mock.patch.dict(os.environ):
+        yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+def script(folder, source, spoilt=-1, rules=None):
+    return write(folder, source, PRELUDE.format(spoilt=spoilt, rules=rules, limit=LIMIT))
+
+
+def weights(names):
+    return flat(names["model"].parameters())
+
+
+@each_library
+def test_it_passes_check_with_the_same_bits(library, tmp_path):
+    path = script(tmp_path, SCRIPTS[library])
+    found = check(path)
+    assert (found["steps"], found["faults"]) == (8, [])
+    assert set(kinds(found["notes"])) <= {"always-clipped"}
+    assert found["clips"][0]["location"] == marked(path)
+    assert torch.equal(weights(found["globals"]), weights(execute(path)))
+
+
+@each_library
+def test_it_survives_a_nan_and_logs_the_true_norms(library, tmp_path):
+    with gradclip.torch.patch(log=tmp_path / "run.jsonl"):
+        names = execute(script(tmp_path, SCRIPTS[library], spoilt=3))
+    assert weights(names).isfinite().all()
+    steps = records(tmp_path / "run.jsonl")
+    true = torch.tensor(names["squares"], dtype=torch.float64).view(8, -1).sum(1).sqrt().tolist()
+    spoilt, _ = steps.pop(3), true.pop(3)
+    assert spoilt["skipped"] and len(spoilt["nonfinite"]) == 1
+    assert spoilt["nonfinite"][0] in dict(names["model"].named_parameters())
+    assert [x["norm"] for x in steps] == pytest.approx(true, rel=1e-5) and max(true) > LIMIT
+    assert [x["norm_after"] for x in steps] == pytest.approx(
+        [min(x, LIMIT) for x in true], rel=1e-5
+    )
+    assert [x["clipped"] for x in steps] == [x > LIMIT for x in true]
+    assert all(math.isfinite(x["values"]["loss"]) and x["values"]["lr"] > 0 for x in steps)
+
+
+@each_library
+def test_rules_equal_the_same_rules_by_hand(library, tmp_path):
+    rules = "[Value(0.3, only='*.bias'), AutoClip()]"
+    with gradclip.torch.patch(rules, log=None):
+        patched = execute(script(tmp_path, SCRIPTS[library]))
+    by_hand = execute(script(tmp_path, SCRIPTS[library], rules=rules))
+    assert torch.equal(weights(patched), weights(by_hand))
+
+
+def test_an_agent_that_is_loaded_gets_the_second_log(tmp_path):
+    source = (
+        SCRIPTS["Stable-Baselines3"]
+        + """
+        agent.save(FOLDER + "/agent")
+        PPO.load(FOLDER + "/agent", env=agent.env, device="cpu").learn(64)
+    """
+    )
+    with gradclip.torch.patch(log=tmp_path / "run.jsonl"):
+        execute(script(tmp_path, source))
+    assert [x["step"] for x in records(tmp_path / "run.jsonl")] == list(range(8))
+    assert [x["step"] for x in records(tmp_path / "run.1.jsonl")] == list(range(8, 24))
+
+
+@pytest.mark.parametrize(
+    ("library", "old", "new", "kind"),
+    [
+        ("Stable-Baselines3", "max_grad_norm=LIMIT", "max_grad_norm=0", "zeroed"),
+        ("Accelerate", "model.parameters(), LIMIT", "network().parameters(), LIMIT", "no-effect"),
+        ("Accelerate", "cpu=True", "cpu=True, gradient_accumulation_steps=2", "each-micro-batch"),
+        (
+            "Lightning",
+            "def training_step",
+            "def on_before_optimizer_step(self, _):\n"
+            "                torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)\n"
+            "            def training_step",
+            "clipped-twice",
+        ),
+    ],
+)
+def test_a_mistake_with_a_library_is_found(library, old, new, kind, tmp_path):
+    source = SCRIPTS[library].replace(old, new)
+    if kind == "each-micro-batch":  # the clip lacks its `if accelerator.sync_gradients`
+        source = source.replace(
+            "batches(8):", "batches(8):\n          with accelerator.accumulate(model):"
+        )
+    path = script(tmp_path, source)
+    assert [(x["kind"], x["location"]) for x in check(path)["faults"]] == [(kind, marked(path))]
