@@ -144,3 +144,25 @@ def test_a_trainers_own_count_of_skips_is_told(cli, save):
     assert "skipped 3 of its steps" in cli.text(
         "summary", save(printed(STYLES["Megatron"]) + skipped)
     )
+
+
+def test_a_bar_that_is_reset_for_each_epoch_as_lightnings_is(save):
+    norms, shown = [1.5, 0.25, 0.25, math.nan, 30.0, 0.75], io.StringIO()
+    tqdm(total=2, desc="Sanity Checking", file=shown).close()
+    with tqdm(total=3, file=shown, mininterval=0) as bar:
+        for epoch in (0, 1):
+            bar.reset()
+            bar.set_description(f"Epoch {epoch}")
+            for norm in norms[3 * epoch :][:3]:
+                bar.n += 1
+                bar.set_postfix(grad_norm=norm)
+                bar.refresh()
+    (run,) = readers.read([str(save(shown.getvalue()))])
+    assert run.steps.tolist() == [1, 2, 3, 4, 5, 6]
+    assert run.norms.tolist() == pytest.approx(norms, nan_ok=True)
+
+
+def test_a_dead_run_keeps_a_step_at_each_turn_of_an_epoch(cli, save):
+    lines = [f"Epoch(train) [{e}][{i}/20] grad_norm: nan\n" for e in (1, 2, 3) for i in (10, 20)]
+    found = cli.json("summary", save("".join(lines)))
+    assert (found["nonfinite"], found["last_step"]) == (6, 60)

@@ -11,8 +11,7 @@ from gradclip._monitor.run import MAX_STEP
 
 Pair = tuple[np.ndarray, np.ndarray]  # a column: its lines, and its numbers
 Parsed = tuple[Sequence[int], list[float], list[tuple[int, Any, str]]]
-Cells = Iterator[tuple[str, Sequence[int], Sequence[Any]]]
-"""The name of a column, some of its lines in order, and its cells on them."""
+Cells = Iterator[tuple[str, Sequence[int], Sequence[Any]]]  # a name, some lines, and their cells
 
 _BLANKS = frozenset(("", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "–", "—", "--"))
 _WRAPPED = re.compile(r"[\w.]+\(([^,()]+)(?:, .*)?\)")  # as in tensor(0.5, device='cpu')
@@ -24,10 +23,8 @@ _PROOF = re.compile(r"[-+]?(?:\d[\d.,\s']*)?([.,])\d+(e[-+]?\d+)?", re.I)
 class Sheet:
     kind: str
     names: list[str]
-    aside: Sequence[str] | None = None
-    """On a console, the names that occur only on lines without a norm."""
-    totals: Mapping[str, int] = {}
-    """On a console, the 438 of a step like 10/438."""
+    aside: Sequence[str] | None = None  # on a console, names that are not on the norm's lines
+    totals: Mapping[str, int] = {}  # on a console, the 438 of a step like 10/438
 
     def cells(self, wanted: Sequence[str]) -> Cells:
         raise NotImplementedError

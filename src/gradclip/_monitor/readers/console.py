@@ -19,9 +19,9 @@ _NAME = (
     r"[^\W\d][\w./@-]{0,200}(?<![./-])(?: ?\([A-Za-z][\w -]{0,20}\))?)"
 )
 _SIGN = r"""["']?[ \t]{0,80}(?:[:=|]|\.{2,80}|->| is )[ \t]{0,80}"""
-_VALUE = (
-    r"""["'\[#]?[ \t]{0,12}(?:[A-Za-z][\w.]{0,20}\(\[?)?"""
-    r"([-+]?(?:(?:\d+(?:,\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf|infinity)\b))"
+_VALUE = (  # (?:x|) is faster than (?:x)?
+    r"""["'\[#]?[ \t]{0,12}(?:[A-Za-z][\w.]{0,20}\(\[?|)"""
+    r"([-+]?(?:(?:\d(?:[\d,]*\d|)\.?\d*|\.\d+)(?:[eE][-+]?\d+|)|(?i:nan|inf|infinity)\b))"
 )
 _SPACE = r"(?:[ \t]{1,80}|(?=\[))"
 _PAIR = re.compile(rf"{_NAME}(?<! is)(?:({_SIGN})|{_SPACE}){_VALUE}(?: ?/ *(\d+))?")
@@ -87,11 +87,11 @@ class Console(Sheet):
 
     def _names(self, line: str) -> list[str]:
         found = pairs(line)
-        for name, sign, _, total in found:
+        for name, sign, _, _ in found:
             self.signs[name] += 1 if sign else -1
-            if total:
-                self.totals.setdefault(name, int(total[:15]))
-        return [name for name, *_ in found]
+        if any(map(self._is_norm, names := [name for name, *_ in found])):
+            self.totals = {x: int(total[:15]) for x, *_, total in found if total} | self.totals
+        return names
 
     def cells(self, wanted: Sequence[str]) -> Cells:
         patterns = {name: _UNNAMED.get(name) or self._pattern(name) for name in wanted}
@@ -100,11 +100,12 @@ class Console(Sheet):
             if self.rank is not None:
                 ranks = ((n, _RANK.search(lines[n - first])) for n in numbers)
                 numbers = [n for n, x in ranks if not x or int(x[1]) == self.rank]
-            lines = [lines[n - first] for n in numbers]
+            text = "\n".join(lines := [lines[n - first] for n in numbers])
             for name, pattern in patterns.items():
-                start = bisect.bisect_left(numbers, self.first) if self._is_norm(name) else 0
-                found = list(map(pattern.search, lines[start:]))
-                yield name, list(compress(numbers[start:], found)), [x[1] for x in found if x]
+                if name in text or name in _UNNAMED:
+                    start = bisect.bisect_left(numbers, self.first) if self._is_norm(name) else 0
+                    found = list(map(pattern.search, lines[start:]))
+                    yield name, list(compress(numbers[start:], found)), [x[1] for x in found if x]
 
     def _pattern(self, name: str) -> re.Pattern[str]:
         text = re.escape(name)

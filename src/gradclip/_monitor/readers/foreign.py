@@ -79,6 +79,7 @@ def _numbers(source: Source, sheet: Sheet, chosen: Columns, mark: str | None) ->
     others = (*chosen.beside.values(), *chosen.series, *chosen.limits, *chosen.skips, chosen.epoch)
     roles |= {name: "other" for name in others if name and name not in roles}
     found = {name: (array("q"), array("d")) for name in roles}
+    with_norm: set[int] = set()
     for name, lines, cells in sheet.cells(list(found)):
         if name == chosen.norm:  # it comes first in each batch
             with_norm = {line for line, x in zip(lines, cells, strict=True) if x not in ("", None)}
@@ -86,8 +87,8 @@ def _numbers(source: Source, sheet: Sheet, chosen: Columns, mark: str | None) ->
         if lines and lines[-1] == last and cells[-1] and text.endswith(str(cells[-1])):
             source.note(f"The file ends at {quoted(cells[-1])}, which may be cut short.")
         lines, values, faults = numbers(lines, cells, roles[name], mark)
-        found[name][0].extend(lines)
-        found[name][1].extend(values)
+        found[name][0].fromlist(list(lines))
+        found[name][1].fromlist(values)
         for line, cell, problem in faults:
             if roles[name] != "other" and line in with_norm:
                 raise source.error(f"{quoted(cell)} in {quoted(name)} is {problem}", line)
@@ -103,6 +104,8 @@ def _numbers(source: Source, sheet: Sheet, chosen: Columns, mark: str | None) ->
 
 def _steps(source: Source, sheet: Sheet, chosen: Columns, found: Found, asked: str) -> Placed:
     norm, likely = found[chosen.norm], {name: found[name] for name in chosen.steps}
+    if sheet.aside is not None and COUNTER in sheet.names and COUNTER in likely:
+        norm = _without_redraws(at(likely[COUNTER], norm[0], "before"), norm)
     for name in likely if chosen.epoch else ():
         total = sheet.totals.get(name, 0)
         likely[name] = _across_epochs(source, found[name], found[chosen.epoch], norm, total)
@@ -119,11 +122,20 @@ def _steps(source: Source, sheet: Sheet, chosen: Columns, found: Found, asked: s
     return step, norm
 
 
+def _without_redraws(counts: np.ndarray, norm: Pair) -> Pair:
+    """A progress bar shows a norm many times. An old norm is a step only at a higher count."""
+    starts = np.flatnonzero(np.diff(counts, prepend=-1))
+    keep = np.diff(np.nan_to_num(norm[1]), prepend=-1) != 0
+    higher = np.append(np.diff(counts[starts], prepend=-1)[:-1] > 0, False)  # but for the last
+    keep[starts] |= (higher & ~np.logical_or.reduceat(keep, starts)) | (len(starts) == len(keep))
+    return norm[0][keep], norm[1][keep]
+
+
 def _across_epochs(source: Source, step: Pair, epoch: Pair, norm: Pair, total: int) -> Pair:
     """Counts on where the steps start again with each epoch, which has `total` of them if known."""
     epochs, steps = at(epoch, norm[0], "before"), at(step, norm[0], "before")
     turns = np.diff(steps)[np.diff(epochs) > 0]
-    if not len(turns) or not (turns < 0).all() or not is_whole(epoch[1]).all():
+    if not len(turns) or not (turns < (total > 0)).all() or not is_whole(epoch[1]).all():
         return step
     total = total or int(np.nanmax(steps) + (np.nanmin(steps) == 0))
     source.note(f"The steps start again in each epoch. They were counted on, {total:,} an epoch.")
@@ -150,20 +162,15 @@ def _printed(source: Source, found: Found, norm: Pair) -> Placed:
         steps = at(column, norm[0])
         if 2 * (rows := is_whole(steps)).sum() <= len(rows):
             continue
-        if name == COUNTER and (np.diff(steps) == 0).any():  # a bar is drawn many times
-            fresh = np.append(True, np.diff(norm[1]) != 0)
-            rows &= fresh | ~np.isin(steps, np.append(steps[fresh], steps[-1]))
-        elif not rows.all():
+        if not rows.all():
             source.note(f"Passed over {count((~rows).sum(), 'line')} with a norm and no step.")
-        own = norm[0][rows], norm[1][rows]
-        if is_step(name) or (np.diff(steps[rows]).all() and not _hides(steps[rows], own[1])):
-            return column, own
-        norm = own if name == COUNTER else norm
+        if is_step(name) or (np.diff(steps[rows]).all() and not _hides(steps[rows], norm[1][rows])):
+            return column, (norm[0][rows], norm[1][rows])
     near = []
     for name, side in product(found, ("before", "after")):  # a bar lags before a printed line
         steps = at(found[name], norm[0], side)
         if is_whole(steps).all() and np.diff(steps).all() and not _hides(steps, norm[1]):
-            near.append((len(np.unique(np.diff([0] * (name == COUNTER) + [*steps]))), steps))
+            near.append((len(np.unique(np.diff(steps, prepend=[0] * (name == COUNTER)))), steps))
     return (norm[0], min(near, key=lambda x: x[0])[1]) if near else None, norm
 
 

@@ -42,16 +42,15 @@ def document(source: Source) -> Records:
     except ValueError as error:
         problem = f"it is not valid JSON ({getattr(error, 'msg', error)}), or is cut short."
         raise source.error(problem, getattr(error, "lineno", None)) from None
-    source.unit = "record"
     history = isinstance(found, dict) and columns.named(list(found), "log_history")
+    source.unit = "record"
     rows = _rows(found[history[0]] if history else found)
     for index, row in enumerate(rows):
         if isinstance(row, list) and len(row) == 3:  # TensorBoard's download as JSON
             rows[index] = dict(zip(("Wall time", "Step", "Value"), row, strict=True))
         elif not isinstance(row, dict):
             raise source.error("each item of the list must be an object, {...}.", index + 1)
-    batch = list(range(1, len(rows) + 1)), rows
-    return Records(TRAINER if history else "JSON", lambda: iter([batch]))
+    return Records(TRAINER if history else "JSON", lambda: iter([(range(1, len(rows) + 1), rows)]))
 
 
 def _rows(found: Any) -> list[Any]:

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -18,7 +18,7 @@ MAX_LINE = 8_000_000
 MAX_UNPACKED = 1_000_000_000
 CUT_SHORT = "The last line is cut short, and was passed over."
 
-Batches = Iterator[tuple[list[int], list[dict[str, Any]]]]  # records, and the number of each
+Batches = Iterator[tuple[Sequence[int], list[dict[str, Any]]]]  # records, and their numbers
 
 _BLOCK = 1 << 18
 
@@ -82,7 +82,7 @@ class Source:
             with contextlib.suppress(ValueError):  # one call for a batch takes half the time
                 found = json.loads(f"[{','.join(lines)}]")
                 if not torn and len(found) == len(lines) and set(map(type, found)) == {dict}:
-                    yield list(range(first, first + len(lines))), found
+                    yield range(first, first + len(lines)), found
                     continue
             numbers, found = [], []
             for number, line in enumerate(map(str.strip, lines), first):
