@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from training import folds_of
 
 from gradclip import GlobalNorm
-from gradclip.torch import attach
+from gradclip.torch import attach, combine
 
 sys.path.append(str(Path(__file__).parent.parent / "engines"))
 from targets import no_sync
@@ -92,6 +92,21 @@ def test_a_fused_optimizer_on_a_device_never_waits(layout, split):
     assert_same_everywhere(fields(clipper.report))
 
 
+def start_combined(layout):
+    setup = fresh(layout)
+    matrices, rest = (
+        [p for p in setup.model.parameters() if (p.ndim > 1) is x] for x in (True, False)
+    )
+    optimizer = combine(torch.optim.SGD(matrices, 0.1, 0.9), torch.optim.AdamW(rest, 0.01))
+    return setup, optimizer, attach(optimizer, RULES, model=setup.model)
+
+
+@layouts("fsdp2")
+def test_combined_optimizers_equal_one_process_and_resume(layout, tmp_path):
+    save(layout, tmp_path, start_combined)
+    resume(layout, tmp_path, start_combined)
+
+
 def start(layout):
     setup = fresh(layout)
     optimizer = setup.make_optimizer(torch.optim.Adam, lr=0.01)
@@ -121,13 +136,13 @@ def test_so_does_one_of_fsdp1(on_ranks, tmp_path):
     on_ranks(2, resume, "fsdp1 original", tmp_path / "fsdp1")
 
 
-def save(layout, folder):
+def save(layout, folder, start=start):
     setup, optimizer, _ = start(layout)
     advance(setup, optimizer, range(2))
     dcp.save(checkpoint(setup, optimizer), checkpoint_id=folder)
 
 
-def resume(layout, folder):
+def resume(layout, folder, start=start):
     setup, optimizer, clipper = start(layout)
     state = checkpoint(setup, optimizer)
     assert clipper.report is None  # the step on zeros that this takes is not one of ours

@@ -30,6 +30,7 @@ def test_docstrings():
         "numpy",
         "torch._attach",
         "torch._clipper",
+        "torch._combine",
         "torch._inspect",
     ]
     run_doctests(*(f"gradclip.{name}" for name in inner))

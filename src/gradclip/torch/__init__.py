@@ -6,6 +6,7 @@ _require("torch", "torch")
 
 from gradclip.torch._attach import attach
 from gradclip.torch._clipper import Clipper
+from gradclip.torch._combine import combine
 from gradclip.torch._dropins import (
     clip_grad_norm,
     clip_grad_norm_,
@@ -28,6 +29,7 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",
+    "combine",
     "explain",
     "get_total_norm",
     "inspect",

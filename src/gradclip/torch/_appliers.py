@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from gradclip._core.backend import Backend
 from gradclip._rules.namespace import HOST
 from gradclip._rules.norms import Scale, no_scale
+from gradclip.torch._combine import Combined
 from gradclip.torch._device.traits import is_wrapper, traits
 from gradclip.torch._native import cpu_scalar
 from gradclip.torch._sources import OptimizerSource, Source
@@ -90,7 +91,8 @@ class Fold(Applier):
 
     @staticmethod
     def suits(optimizer: Any) -> bool:
-        return type(optimizer) in _FUSED
+        members = optimizer._members if isinstance(optimizer, Combined) else [optimizer]
+        return all(type(member) in _FUSED for member in members)
 
     def scale(self, backend: Backend, scale: Scale) -> None:
         self._survey()
@@ -163,6 +165,9 @@ class Fold(Applier):
         groups = self._optimizer.param_groups
         return (
             self.is_last
+            and not (
+                isinstance(self._optimizer, Combined) and self._optimizer._members_have_hooks()
+            )
             and all(group.get("fused") for group in groups)
             and sum(len(group["params"]) for group in groups) == len(self._source.params)
             and backend.can_fold()

@@ -33,6 +33,11 @@ _REMEDY = "Use that library's own clipping, or DDP or PyTorch's FSDP."
 def refuse_optimizer(optimizer: Any, members: Sequence[Any]) -> None:
     """Raise unless a clip before `optimizer.step()` bounds the update. It holds `members`."""
     kind, name = type(optimizer), type(optimizer).__name__
+    if isinstance(optimizer, (list, tuple)):
+        raise TypeError(
+            f"optimizer must be one optimizer, but got a {name}. For one norm over several, "
+            "attach gradclip.torch.combine(*optimizers), and step that."
+        )
     for base in kind.__mro__:
         library = _SHARDING_PACKAGES.get(base.__module__.partition(".")[0])
         if library and (members or not isinstance(optimizer, torch.optim.Optimizer)):

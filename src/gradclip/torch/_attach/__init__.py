@@ -19,9 +19,11 @@ from gradclip._rules.text import Rules, describe
 from gradclip.torch._appliers import Applier, ByHand, Fold
 from gradclip.torch._attach.checkpoints import Checkpoints
 from gradclip.torch._attach.hook import StepHook
-from gradclip.torch._attach.wrappers import WrapperHook, layers_of
+from gradclip.torch._attach.wrappers import WrapperHook
 from gradclip.torch._clipper import Clipper
+from gradclip.torch._combine import Combined
 from gradclip.torch._explain import Explain, Recorder, checked_option
+from gradclip.torch._optimizers import layers_of
 from gradclip.torch._sharded import join
 from gradclip.torch._sources import OptimizerSource
 from gradclip.torch._step import Step
@@ -138,6 +140,8 @@ class AttachedClipper(Clipper):
         if resume:  # a checkpoint may have been loaded first
             checkpoints.resume()
         step.applier = applier
+        for layer in layers:
+            self._undo += layer._refuse_lone_steps() if isinstance(layer, Combined) else []
         self._undo += [
             *hook.install(),
             *checkpoints.install(),
@@ -148,9 +152,9 @@ class AttachedClipper(Clipper):
 
 
 def _refuse_second_clipper(layers: list[Optimizer]) -> None:
-    firsts = {id(layer.param_groups[0]) for layer in layers}  # wrappers often share their groups
+    own = {id(group) for layer in layers for group in layer.param_groups}  # wrappers share them
     for clipper in list(_attached):
-        if any(id(group) in firsts for layer in clipper._layers for group in layer.param_groups):
+        if any(id(group) in own for layer in clipper._layers for group in layer.param_groups):
             raise ValueError(
                 f"This optimizer is already attached, with {describe(clipper._ledger.rules)}, and "
                 "would clip twice. Give all the rules to one attach() as a list, or detach() the "

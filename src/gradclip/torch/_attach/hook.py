@@ -16,8 +16,9 @@ from torch.optim import Optimizer
 from gradclip._core.report import NonFiniteGradientError
 from gradclip.torch._appliers import Fold
 from gradclip.torch._attach.methods import closure_of, intercept, runs_hooks, with_closure
-from gradclip.torch._attach.snapshot import Snapshot, parameters_of
+from gradclip.torch._attach.snapshot import Snapshot
 from gradclip.torch._introspect import is_checkpoint_probe, is_nested
+from gradclip.torch._optimizers import parameters_of
 
 
 class _Skip(BaseException):

@@ -9,12 +9,10 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
+from gradclip.torch._optimizers import parameters_of
+
 # A wrapper may share its inner optimizer's state. These parts are large, and a skip leaves them.
 _MOMENTS = frozenset({"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"})
-
-
-def parameters_of(optimizer: Any) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 class Snapshot:

@@ -18,39 +18,10 @@ from gradclip._core.ledger import Ledger
 from gradclip._core.report import NonFiniteGradientError
 from gradclip.torch._attach.hook import StepHook, scaler_of
 from gradclip.torch._attach.methods import closure_of, intercept, with_closure
-from gradclip.torch._attach.snapshot import Snapshot, parameters_of
+from gradclip.torch._attach.snapshot import Snapshot
 from gradclip.torch._introspect import is_checkpoint_probe
-from gradclip.torch._refusals import FIRST_HALVES, SECOND_HALVES, refuse_optimizer
-
-# These only forward each call, and a trainer may step what is inside without them.
-_PROXIES = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
-
-
-def layers_of(optimizer: Any) -> list[Optimizer]:
-    """The optimizer, then each that is wrapped and holds all its parameters. Raises if unfit."""
-    while _PROXIES & {kind.__name__ for kind in type(optimizer).__mro__}:
-        optimizer = optimizer.optimizer
-    layers = [optimizer]
-    while True:
-        members = [x for x in _members(layers[-1]) if not any(x is outer for outer in layers)]
-        refuse_optimizer(layers[-1], members)
-        own = set(map(id, parameters_of(layers[-1])))
-        whole = len(members) == 1 and set(map(id, parameters_of(members[0]))) == own
-        # ZeroRedundancyOptimizer's inner optimizer has a shard, which may be all on some rank.
-        if not whole or hasattr(type(layers[-1]), "join_process_group"):
-            return layers
-        layers.append(members[0])
-
-
-def _members(optimizer: Any) -> list[Any]:
-    """The optimizers among its attributes, and in lists and dicts there."""
-    found: dict[int, Any] = {}
-    for value in getattr(optimizer, "__dict__", {}).values():
-        held = value.values() if isinstance(value, dict) else value
-        for item in held if isinstance(value, (dict, list, tuple)) else [value]:
-            if hasattr(type(item), "step") and hasattr(item, "param_groups"):
-                found[id(item)] = item
-    return list(found.values())
+from gradclip.torch._optimizers import parameters_of
+from gradclip.torch._refusals import FIRST_HALVES, SECOND_HALVES
 
 
 class WrapperHook:

@@ -15,9 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradclip._rules.checks import warn
 from gradclip._rules.text import Rules
 from gradclip.torch import _attach
-from gradclip.torch._attach.snapshot import parameters_of
 from gradclip.torch._attach.wrappers import _members
 from gradclip.torch._introspect import instances
+from gradclip.torch._optimizers import parameters_of
 from gradclip.torch._per_example.clipping import PerExample
 from gradclip.torch._scripts.own_clips import Earlier, OwnClips, mark_of, restore
 from gradclip.torch._scripts.replacing import Models, Replacements, uncompiled

@@ -29,9 +29,9 @@ from gradclip._rules.fixed import GlobalNorm, Value
 from gradclip._rules.text import describe
 from gradclip.torch import _attach, _dropins
 from gradclip.torch._arguments import _flatten
-from gradclip.torch._attach.snapshot import parameters_of
 from gradclip.torch._introspect import callers, is_checkpoint_probe
 from gradclip.torch._names import module_entries
+from gradclip.torch._optimizers import parameters_of
 from gradclip.torch._per_example.clipping import PerExample
 from gradclip.torch._scripts.history import (
     Clip,
