@@ -175,7 +175,7 @@ def test_recurrent_layers(kind, batch_first, shape):
         last = last[1] if kind is nn.LSTM else last
         return label_losses(out.mean(int(batch_first))) + last.square().sum((0, 2))
 
-    check(model, losses, checks=1, slow=None)
+    check(model, losses, checks=1)
 
 
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])

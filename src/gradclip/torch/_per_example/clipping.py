@@ -111,15 +111,8 @@ class PerExample:
         gradients = Gradients(graph, seeds, plan, batch, keep=False)
         if plan and not plan.blind:
             self._notice([graph.names[param] for param in gradients.slow])
-        norms = gradients.norms(weigh)
+        norms = gradients.norms(losses, weigh)
         dropped = ~norms.isfinite()
-        if (gradients.stray and not (dropped | losses.isfinite()).all()) or (
-            gradients.stray and not dropped.any()
-        ):
-            raise RuntimeError(
-                "Some rows of the gradient are NaN or inf, and they cannot be followed to their "
-                "example. Leave this batch out, and look for NaN in its inputs."
-            )
         sums = gradients.weighted_sums(weigh(norms))
         if scaler is not None and scaler.is_enabled():
             overflow = torch.where((dropped & losses.isfinite()).any(), math.inf, 1.0)

@@ -1,11 +1,15 @@
 """One backward pass that gives every example's gradient norm, and the sum under any weights."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
 
 from gradclip._rules.norms import Scale
 from gradclip.torch._device.traits import sum_dtype
@@ -39,8 +43,7 @@ class Gradients:
         self.device = next(iter(seeds.values())).device
         self.fast: dict[Tensor, list[Term]] = {}
         self.sums: dict[Tensor, Tensor] = {}
-        self.stray = plan is not None and plan.stray
-        """Whether NaN was cleared that could not be put down to an example."""
+        self._stray = plan is not None and plan.stray
         self._terms: dict[Edge, list[Term]] = {}
         self._general_uses: list[Use] = []
         if plan is None:
@@ -78,7 +81,7 @@ class Gradients:
     def _add(self, use: Use, forms: Any) -> None:
         for edge, later in forms.items():
             self._terms.setdefault(edge, []).extend(term() for term in later)
-        use.grads.clear()
+        use.grads, use.memo = {}, None
 
     def _pass_through(self, node: Node) -> None:
         """Take terms from a shared tensor to its inputs. Those that stay go the general route."""
@@ -117,13 +120,15 @@ class Gradients:
                     del self._terms[node, 0]
         return [param for node, param in params.items() if node in slow]
 
-    def norms(self, weigh: Weigh | None = None) -> Tensor:
+    def norms(self, losses: Tensor | None = None, weigh: Weigh | None = None) -> Tensor:
         """Each example's norm. With `weigh`, the general route's part of `sums` is formed too."""
-        norms = self._fast_norms()
+        zeros = torch.zeros(self.batch, dtype=sum_dtype(self.device), device=self.device)
+        norms = joint_norms([zeros, *_norms(list(self.fast.values()))])
+        isolated = [general.isolate(self.graph, u) for u in self._general_uses if _on_host(norms)]
+        if self._stray or any(isolated):
+            norms = _blamed(norms, losses)
         if not self.slow:
             return norms
-        if _peek(norms) is not None:
-            self.stray |= any([general.isolate(self.graph, use) for use in self._general_uses])  # noqa: C419
         terms = [(edge, term) for edge, found in self._terms.items() for term in found]
         examples = general.each_example(self.graph, self._general_uses, terms, self.batch)
         for index, gradients in enumerate(examples):
@@ -133,18 +138,13 @@ class Gradients:
                 self._add_sums({param: [term] for param, term in gradients.items()}, weigh(norm))
         return norms
 
-    def _fast_norms(self) -> Tensor:
-        zeros = torch.zeros(self.batch, dtype=sum_dtype(self.device), device=self.device)
-        return joint_norms([zeros, *_norms(list(self.fast.values()))])
-
     def weighted_sums(self, scale: Scale) -> dict[Tensor, Tensor]:
         """Call it after `norms`. An example with a weight of 0 adds nothing, even if it is NaN."""
         self._add_sums(self.fast, scale)
         return self.sums
 
     def _add_sums(self, gradients: dict[Tensor, list[Term]], scale: Scale) -> None:
-        weights = _peek(scale.factor)
-        plain = weights is not None and (weights > _SMALL_WEIGHT).all()
+        plain = _on_host(scale.factor) and (scale.factor.numpy() > _SMALL_WEIGHT).all()
         while gradients:  # a term's memory is free for the next parameter's sum
             param, terms = gradients.popitem()
             for term in terms:
@@ -164,17 +164,28 @@ def _inverse_permutation(node: Node, rank: int) -> list[int]:
     return [{first: second, second: first}.get(axis, axis) for axis in range(rank)]
 
 
-def _peek(tensor: Tensor) -> Any:
-    """Its values, if they can be read without waiting for a device."""
-    return tensor.numpy() if tensor.is_cpu and type(tensor) is Tensor else None
+def _on_host(tensor: Tensor) -> bool:
+    """Whether its values can be read without waiting for a device."""
+    return tensor.is_cpu and type(tensor) is Tensor
+
+
+def _blamed(norms: Tensor, losses: Tensor | None) -> Tensor:
+    """Where NaN had to be cleared unread, another layer or the loss must show whose it was."""
+    norms = norms if losses is None else norms.where(losses.isfinite(), math.nan)
+    if norms.isfinite().all():
+        raise RuntimeError(
+            "Some rows of the gradient are NaN or inf, and they cannot be followed to their "
+            "example. Leave this batch out, and look for NaN in its inputs."
+        )
+    return norms
 
 
 def _norms(gradients: Sequence[Sequence[Term]]) -> list[Tensor]:
     """Norms to be joined. The host redoes the few in doubt; a device cannot ask which they are."""
-    if not gradients or any(_peek(parts[0].factors[0].new_empty(0)) is None for parts in gradients):
+    if not gradients or not all(_on_host(parts[0].factors[0]) for parts in gradients):
         return [careful_norms(parts) for parts in gradients]
     norms, in_doubt = quick_norms(gradients)
-    if len(chosen := _peek(in_doubt).nonzero()[0]):
+    if len(chosen := in_doubt.numpy().nonzero()[0]):
         chosen = torch.from_numpy(chosen)
         again = ([term.pick(chosen).map(Tensor.double) for term in parts] for parts in gradients)
         norms[chosen] = joint_norms([careful_norms(parts) for parts in again])
@@ -193,6 +204,9 @@ def untouched(graph: Graph, device: torch.device) -> Iterator[None]:
     held = [(hooks, dict(hooks)) for p in graph.params.values() if (hooks := p._backward_hooks)]
     has_autocast = torch.amp.is_autocast_available(device.type)
     autocast = torch.autocast(device.type, enabled=False) if has_autocast else None
+    has_function = any(isinstance(node, BackwardCFunction) for node in graph.nodes)
+    leaves = {get_gradient_edge(p).node: name for p, name in graph.names.items() if has_function}
+    guards = [leaf.register_prehook(partial(_refuse_write, name)) for leaf, name in leaves.items()]
     try:
         for hooks, _ in held:
             hooks.clear()
@@ -201,3 +215,12 @@ def untouched(graph: Graph, device: torch.device) -> Iterator[None]:
     finally:
         for hooks, before in held:
             hooks.update(before)
+        for guard in guards:
+            guard.remove()
+
+
+def _refuse_write(name: str, _: Any) -> None:
+    raise RuntimeError(
+        f"A custom Function runs a backward pass of its own to {name!r}, where the examples cannot "
+        "be told apart. Pass that parameter to its apply(), and return its gradient from backward."
+    )

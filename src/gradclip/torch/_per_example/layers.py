@@ -20,6 +20,8 @@ from gradclip.torch._per_example.terms import Lookup, Outer, Term, is_small, wid
 
 Later = Callable[[], Term] | None
 
+_PATCH_COST = 3  # a convolution's factors must be copied out first, so they pay off that much later
+
 
 class Use:
     """An operation with shared inputs. If its output is shared too, it has no layouts."""
@@ -31,10 +33,11 @@ class Use:
         self.shape, self.layout = shape_of((node, 0)), layouts.get(0)
         self.grads: dict[int, Tensor] = {}
         """Of its outputs, once known. A shared output has one for each example."""
+        self.memo: Any = None
 
     def forms(self) -> dict[Edge, list[Callable[[], Term]]] | None:
         form = _FORMS.get(operation(self.node))
-        if form is None or (self.layouts and not (self.layout and self.shape)):
+        if form is None or (self.layouts and not (self.layout and self.shape) and form != _lstm):
             return None
         found: dict[Edge, list[Callable[[], Term]]] = {}
         for slot, edge in self.inputs.items():
@@ -203,13 +206,19 @@ def _convolution(use: Use, slot: int) -> Later:
         return None
     inputs, groups, transposed = map(use.saved, ["input", "groups", "transposed"])
     stride, padding, dilation = map(use.saved, ["stride", "padding", "dilation"])
+    # An output_padding of a stride or more makes room for windows that the input lacks.
+    extra = [size // step for size, step in zip(use.saved("output_padding"), stride, strict=False)]
 
     def term() -> Term:
         # A transposed convolution is the backward pass of a plain one, so the two sides swap.
         image, grad = use.split(inputs), use.grad()
         image, grad = (grad, image) if transposed else (image, grad)
-        if is_small(grad[0, :, 0].numel(), shape[0] // groups, math.prod(shape[1:])):
-            image, grad = (widened(x).transpose(0, 1).flatten(1, 2) for x in (image, grad))
+        if transposed and any(extra):
+            grad = functional.pad(grad, [side for count in extra[::-1] for side in (0, count)])
+        if is_small(_PATCH_COST * grad[0, :, 0].numel(), shape[0] // groups, math.prod(shape[1:])):
+            image, grad = (
+                widened(x).transpose(0, 1).flatten(1, 2).contiguous() for x in (image, grad)
+            )
             weight = image.new_empty(use.batch * shape[0], *shape[1:])
             options = stride, padding, dilation, False, [0] * len(stride), use.batch * groups
             wanted = False, True, False
@@ -218,7 +227,6 @@ def _convolution(use: Use, slot: int) -> Later:
         patches = functional.pad(image, [side for size in padding[::-1] for side in (size, size)])
         for axis, (size, step, gap) in enumerate(zip(shape[2:], stride, dilation, strict=True), 3):
             patches = patches.unfold(axis, gap * (size - 1) + 1, step)[..., ::gap]
-            patches = patches.narrow(axis, 0, grad.shape[axis])
         return Outer(tuple(_by_position(x, groups, len(stride)) for x in (grad, patches)))
 
     return term
@@ -226,8 +234,46 @@ def _convolution(use: Use, slot: int) -> Later:
 
 def _by_position(images: Tensor, groups: int, rank: int) -> Tensor:
     """From (batch, rows, channels, *positions, *kernel) to the axes of an Outer's factor."""
-    images = images.unflatten(2, (groups, -1)).movedim(3, 3 + rank).transpose(1, 2)
-    return images.reshape(*images.shape[:2], math.prod(images.shape[2 : 3 + rank]), -1)
+    rows = images.shape[1] * math.prod(images.shape[3 : 3 + rank])
+    # Positions stay innermost, which makes this copy up to nine times as fast.
+    images = images.permute(2, *range(3 + rank, images.ndim), 0, 1, *range(3, 3 + rank))
+    return images.reshape(groups, -1, images.shape[-2 - rank], rows).permute(2, 0, 3, 1)
+
+
+def _lstm(use: Use, slot: int) -> Later:
+    """The CPU runs an LSTM's layer as one operation, which keeps its gates' gradients to itself."""
+    layouts = [x for nr, x in use.layouts.items() if type(x) is Regular and x.axis == (nr == 0)]
+    if not 1 <= slot <= 4 or len(layouts) < len(use.layouts) or len({x[1:] for x in layouts}) != 1:
+        return None
+    names = "input", "weight0", "weight1", "weight2", "weight3", "hx_", "cx_"
+    saved = [widened(use.saved(name)) for name in names]
+    options = use.saved("has_biases"), use.saved("reverse")
+
+    def term() -> Term:
+        use.memo = use.memo or _unrolled(saved, *options, use.grads)
+        inputs, states, gates = (layouts[0].split(x, 1).flatten(1, 2) for x in use.memo)
+        if slot > 2:
+            return Term((gates.sum(1),))
+        return Outer((gates.unsqueeze(1), (inputs if slot == 1 else states).unsqueeze(1)))
+
+    return term
+
+
+@torch.enable_grad()
+def _unrolled(saved: list[Tensor], has_bias: bool, reverse: bool, grads: dict[int, Tensor]) -> Any:
+    """An LSTM's inputs, its states before each step, and the gradients of its gates."""
+    inputs, w_input, w_state, b_input, b_state, state, cell = (x.detach() for x in saved)
+    gates = functional.linear(inputs, w_input, b_input + b_state if has_bias else None)
+    steps = gates.requires_grad_().unbind()
+    before, after = list(steps), list(steps)
+    for time in range(len(steps))[:: -1 if reverse else 1]:
+        before[time] = state.detach()
+        enter, forget, new, leave = torch.addmm(steps[time], state, w_state.T).chunk(4, 1)
+        cell = forget.sigmoid() * cell + enter.sigmoid() * new.tanh()
+        after[time] = state = leave.sigmoid() * cell.tanh()
+    outputs = torch.stack(after), state, cell
+    (grad,) = torch.autograd.grad([outputs[nr] for nr in grads], gates, list(grads.values()))
+    return inputs, torch.stack(before), grad
 
 
 _FORMS: dict[str, Callable[[Use, int], Later]] = {
@@ -242,5 +288,6 @@ _FORMS: dict[str, Callable[[Use, int], Later]] = {
     "Addmm": functools.partial(_matmul, ("self", "mat1", "mat2")),
     "Baddbmm": functools.partial(_matmul, ("self", "batch1", "batch2")),
     "Convolution": _convolution,
+    "MkldnnRnnLayer": _lstm,
     "Repeat": _repeat,
 }

@@ -1,11 +1,13 @@
 """Finds out which example each row of each tensor belongs to.
 
-Backward is linear, and rounding is symmetric. So if some losses are negated, their examples' rows
-of every gradient change sign exactly, in any precision, and the others stay. One pass for each bit
-of the examples' indices spells out each row's owner. A row that changes in size is shared.
+Backward is linear, so with an example's loss switched off, its rows of every gradient are exactly
+0, in any precision and however large the other examples are. Each example is on in half of a few
+passes, and no two in the same half. The passes in which a row is not 0 then spell out its owner,
+and a row that is on in more than half is shared. 8 passes serve 70 examples, and 13 serve 1,716.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,12 +17,7 @@ import torch
 from torch import Tensor
 
 from gradclip.torch._device.namespace import to_numpy
-from gradclip.torch._device.traits import sum_dtype
 from gradclip.torch._per_example.graph import Edge, Graph, Node, differentiate
-
-# The change in a row's size that passes for the noise of atomic additions. An accelerator's
-# attention has them, and its 16-bit and TF32 rounding magnifies them.
-_CPU_NOISE, _DEVICE_NOISE = 3e-5, 5e-2
 
 
 class Regular(NamedTuple):
@@ -85,78 +82,70 @@ class Finding(NamedTuple):
     """Whether it had NaN or inf."""
 
 
-class _Sketch(NamedTuple):
-    """For each axis, a number for each row, and which rows are not finite."""
+class _Marks:
+    """For each axis of a gradient: each row's passes, as bits, and whether it held NaN or inf."""
 
-    sums: list[np.ndarray]
-    bad: list[np.ndarray]
-    noise: float
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.codes = [np.zeros(size, np.int64) for size in shape]
+        self.bad = [np.zeros(size, bool) for size in shape]
+
+    def add(self, grad: Tensor, bit: int) -> None:
+        sizes = grad.abs()
+        peaks = _row_peaks(sizes)
+        if not np.isfinite(peaks[0]).all():
+            self.bad = [bad | ~np.isfinite(x) for bad, x in zip(self.bad, peaks, strict=True)]
+            peaks = _row_peaks(sizes.nan_to_num_(0, 0))
+        self.codes = [code | (x > 0) * bit for code, x in zip(self.codes, peaks, strict=True)]
+
+
+def _row_peaks(sizes: Tensor) -> list[np.ndarray]:
+    if sizes.ndim == 1:
+        return [to_numpy(sizes.to(torch.promote_types(sizes.dtype, torch.float32)))]
+    return _row_peaks(sizes.amax(-1)) + _row_peaks(sizes.flatten(0, -2).amax(0))
 
 
 def find_owners(graph: Graph, seeds: Mapping[Edge, Tensor], batch: int) -> dict[Edge, Finding]:
     """A finding for each tensor that gets a gradient. No gradient is kept longer than usual."""
-    sketches: dict[Edge, list[_Sketch]] = {}
+    passes = next(n for n in itertools.count(2) if math.comb(n, n // 2) >= batch)
+    halves = itertools.islice(itertools.combinations(range(passes), passes // 2), batch)
+    codes = np.array([sum(1 << index for index in half) for half in halves])
+    marks: dict[Edge, _Marks] = {}
 
     def watch(node: Node, grads: Sequence[Tensor | None], first: int = 0) -> None:
         for nr, grad in enumerate(grads, first):
-            if grad is not None:
-                sketches.setdefault((node, nr), []).append(_sketch(grad))
+            if grad is not None and grad.numel():
+                grad = torch.atleast_1d(grad.to_dense())
+                marks.setdefault((node, nr), _Marks(grad.shape)).add(grad, bit)
 
     watched = [node for node in graph.nodes if node not in graph.weights]
     upper = {n for n in watched if any(c not in graph.weights for c, _ in graph.inputs[n].values())}
     lowest = [(n, nr) for n in watched if n not in upper for nr in range(len(n._input_metadata))]
     hooks = [node.register_prehook(functools.partial(watch, node)) for node in upper]
     try:
-        for bit in [0, *(1 << k for k in range((batch - 1).bit_length()))]:
-            signed = {edge: _negated(seed, bit, batch) for edge, seed in seeds.items()}
-            for edge, grad in zip(lowest, differentiate(signed, lowest, keep=True), strict=True):
+        for bit in (1 << index for index in range(passes)):
+            weights = (codes & bit > 0) * np.linspace(1, 0.51, batch)  # unequal, so none cancel
+            weighted = {edge: _weighted(seed, weights) for edge, seed in seeds.items()}
+            for edge, grad in zip(lowest, differentiate(weighted, lowest, keep=True), strict=True):
                 watch(edge[0], [grad], edge[1])
     finally:
         for hook in hooks:
             hook.remove()
-    return {edge: _read(passes, batch) for edge, passes in sketches.items()}
+    owner_of = np.where(np.array([n.bit_count() for n in range(1 << passes)]) > passes // 2, -2, -1)
+    owner_of[codes] = range(batch)
+    return {edge: _read(found, owner_of, batch) for edge, found in marks.items()}
 
 
-def _negated(seed: Tensor, bit: int, batch: int) -> Tensor:
-    chosen = (torch.arange(batch, device=seed.device) & bit).bool()
-    later_axes = seed.ndim - 1 - seed.shape.index(batch)
-    return torch.where(chosen.view(-1, *[1] * later_axes), -seed, seed)
+def _weighted(seed: Tensor, weights: np.ndarray) -> Tensor:
+    later_axes = seed.ndim - 1 - seed.shape.index(len(weights))
+    return seed * seed.new_tensor(weights).view(-1, *[1] * later_axes)
 
 
-def _sketch(grad: Tensor) -> _Sketch:
-    grad = torch.atleast_1d(grad.to_dense())
-    if grad.is_complex():
-        grad = grad.real + grad.imag * math.pi
-    grad = grad.to(torch.promote_types(grad.dtype, torch.float32)).contiguous()
-    sums = _row_sums(grad)
-    bad = [np.zeros(size, bool) for size in grad.shape]
-    if not all(np.isfinite(x).all() for x in sums):
-        bad = [x > 0 for x in _row_sums(grad.isfinite().logical_not().float())]
-        sums = _row_sums(grad.nan_to_num(0, 0, 0).to(sum_dtype(grad.device)) / grad.numel())
-    return _Sketch(sums, bad, _CPU_NOISE if grad.is_cpu else _DEVICE_NOISE)
-
-
-def _row_sums(grad: Tensor) -> list[np.ndarray]:
-    """Uneven weights keep a softmax's gradient from summing to 0. No random state is touched."""
-    sums = []
-    for axis, size in enumerate(grad.shape):
-        before, after = math.prod(grad.shape[:axis]), math.prod(grad.shape[axis + 1 :])
-        rows = grad.view(before * size, after)
-        rows = rows @ _uneven(after, grad) if after != 1 else rows
-        sums.append(to_numpy(_uneven(before, grad) @ rows.view(before, size)))
-    return sums
-
-
-def _uneven(count: int, like: Tensor) -> Tensor:
-    return torch.arange(count, dtype=like.dtype, device=like.device).square_().sin_().add_(2)
-
-
-def _read(passes: Sequence[_Sketch], batch: int) -> Finding:
+def _read(marks: _Marks, owner_of: np.ndarray, batch: int) -> Finding:
+    """`owner_of` maps a row's passes to its example, to −1 for none, or to −2 for several."""
     fitting: list[tuple[int, Layout]] = []
-    seen, stray = any(x.any() for p in passes for x in p.sums), passes[0].bad[0].any()
-    for axis, bad in enumerate(passes[0].bad):
-        owners = _owners(np.stack([p.sums[axis] for p in passes]), passes[0].noise)
-        if owners is None or owners.max(initial=0) >= batch:
+    seen, stray = bool(marks.codes[0].any()), bool(marks.bad[0].any())
+    for axis, (codes, bad) in enumerate(zip(marks.codes, marks.bad, strict=True)):
+        if ((owners := owner_of[codes]) == -2).any():
             continue
         for layout in _regular_layouts(axis, owners, batch) if seen or stray else []:
             spoilt = len(set(np.flatnonzero(bad) // layout.inner % batch))
@@ -164,18 +153,7 @@ def _read(passes: Sequence[_Sketch], batch: int) -> Finding:
                 fitting.append((spoilt, layout))
         if seen or not stray:
             fitting.append((batch + 1, Routed(axis, batch, owners)))
-    return Finding([layout for _, layout in sorted(fitting, key=lambda x: x[0])], seen, bool(stray))
-
-
-def _owners(sums: np.ndarray, noise: float) -> np.ndarray | None:
-    """Each row's owner, from its sum in each pass, or None if any row is shared."""
-    sizes = np.abs(sums.astype(np.float64))
-    most, least = sizes.max(0), sizes.min(0)
-    usual = np.quantile(most[most > 0], 0.5, method="lower") if most.any() else 0
-    if (most - least > noise * most + noise * usual).any():
-        return None
-    flipped = np.signbit(sums[1:]) != np.signbit(sums[0])
-    return np.where(least > most / 2, (1 << np.arange(len(flipped))) @ flipped, -1)
+    return Finding([layout for _, layout in sorted(fitting, key=lambda x: x[0])], seen, stray)
 
 
 def _regular_layouts(axis: int, owners: np.ndarray, batch: int) -> list[Regular]:

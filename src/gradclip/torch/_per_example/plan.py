@@ -10,7 +10,7 @@ from torch.autograd.function import BackwardCFunction
 
 from gradclip.torch._per_example import graph as g
 from gradclip.torch._per_example.graph import Edge, Graph, Node, operation, shape_of
-from gradclip.torch._per_example.owners import Layout, Regular, Routed, find_owners
+from gradclip.torch._per_example.owners import Finding, Layout, Regular, Routed, find_owners
 
 _DATA_SLOTS = {"Addmm": 1} | dict.fromkeys(
     g.operations("Mm Bmm Convolution NativeLayerNorm MkldnnRnnLayer CudnnRnn"), 0
@@ -27,6 +27,7 @@ _ROUTERS = (
     "Grouped",
     "Unsafe",
 )
+_STATISTICS = g.operations("Sum Mean Var Std Max Amax Logsumexp NllLoss MseLoss")
 _WRITERS = g.operations("IndexPut IndexPutImpl Put MaskedScatter")
 
 
@@ -65,8 +66,10 @@ def make_plan(graph: Graph, seeds: Mapping[Edge, Tensor], batch: int) -> Plan:
     lasting, blind, stray = True, False, False
     for place, node in enumerate(graph.nodes):
         edges = [edge for nr in range(len(node._input_metadata)) if (edge := (node, nr)) in found]
-        if node not in shared:
-            blind |= any(not found[e].seen and math.prod(shape_of(e)) > 0 for e in edges)
+        for edge in edges:
+            if not found[edge].seen and (stacked := _from_stack(users.get(edge, []))):
+                found[edge] = Finding([stacked], True, False)
+        blind |= node not in shared and not all(found[edge].seen for edge in edges)
         if node in shared or not all(found[edge].layouts for edge in edges):
             shared.update([node], (child for child, _ in graph.inputs[node].values()))
             continue
@@ -118,6 +121,19 @@ def _keeps(slot: int, output: Edge, after: Layout, edge: Edge, before: Layout) -
     return not (name.startswith(_ROUTERS) or name == "MaskedSelect" or (name in _WRITERS and slot))
 
 
+def _from_stack(users: list[tuple[int, int, Edge, Layout]]) -> Layout | None:
+    """An LSTM's lower layers get a gradient of 0 from `h[-1]` on every step, yet hide nothing."""
+    match users:
+        case [(_, _, (node, _) as output, Regular() as layout)] if operation(node) == "Stack":
+            new = g.axes_of(node)[0] % len(shape_of(output))
+            return (
+                layout._replace(axis=layout.axis - (layout.axis > new))
+                if new != layout.axis
+                else None
+            )
+    return None
+
+
 def _is_indexed(node: Node, axis: int) -> bool:
     indices = node._saved_indices if operation(node) == "Index" else ()
     return axis < len(indices) and indices[axis] is not None
@@ -140,7 +156,7 @@ def _refuse_mixing(graph: Graph, plan: Plan, seen: set[Edge], batch: int) -> Non
         if normalises and layout.axis != 1 and (node, nr) in seen:
             raise batch_norm_error(graph.describe(node))
         edges = [e for e in graph.inputs[node].values() if e[0] in shared and e in seen]
-        tops = [edge[0] for edge in edges if not _is_added_to_all(edge, (node, nr))]
+        tops = [edge[0] for edge in edges if not _is_added_to_all(graph, edge, (node, nr))]
         if any(_takes_batch(below, batch) for below in graph.below(tops)):
             raise _mixing_error(graph.describe(node))
     for node, _ in graph.roots:
@@ -148,10 +164,12 @@ def _refuse_mixing(graph: Graph, plan: Plan, seen: set[Edge], batch: int) -> Non
             raise _mixing_error(graph.describe(node))
 
 
-def _is_added_to_all(edge: Edge, output: Edge) -> bool:
+def _is_added_to_all(graph: Graph, edge: Edge, output: Edge) -> bool:
     """As a position's encoding is, also where there are as many positions as examples."""
     smaller = math.prod(shape_of(edge)) < math.prod(shape_of(output))
-    return smaller and operation(output[0]) == "Add"
+    if not smaller or operation(output[0]) != "Add":
+        return False
+    return not any(operation(node) in _STATISTICS for node in graph.below([edge[0]]))
 
 
 def _takes_batch(node: Node, batch: int) -> bool:

@@ -4,6 +4,7 @@ Each of a term's `factors` has the examples as its first axis, and the gradient 
 A term fixes the order of the gradient's elements but not its shape, so a reshape costs nothing.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -42,8 +43,7 @@ class Term:
     def squares(self, grams: Grams) -> tuple[Tensor, Tensor]:
         """Each example's squared norm, and a size to which its rounding error is in proportion."""
         values = widened(self.factors[0])
-        width = next((n for n in range(1024, 31, -1) if values[0].numel() % n == 0), None)
-        rows = values.reshape(len(values), -1, width or values[0].numel())  # long sums drift
+        rows = values.reshape(len(values), -1, _row_width(values.numel() // len(values)))
         squares = vector_norm(rows, dim=2).to(sum_dtype(rows.device)).square().sum(1)
         return squares, squares
 
@@ -65,7 +65,7 @@ class Term:
         """A term with entries up to 1, and each example's multiplier. NaN and inf move to that."""
         factors, size = [], 1
         for factor in map(widened, self.factors):
-            peak = factor.abs().amax(tuple(range(1, factor.ndim)))
+            peak = factor.abs().unsqueeze(-1).amax(tuple(range(1, factor.ndim + 1)))
             factors.append((factor / _each(peak, factor)).nan_to_num_(0, 0, 0))
             size = size * peak.to(sum_dtype(peak.device))  # type: ignore[assignment]
         return replace(self, factors=tuple(factors)), torch.as_tensor(size)
@@ -150,6 +150,12 @@ class Lookup(Term):
         table = values.new_zeros(batch * height, width)
         table.index_add_(0, (indices + starts).flatten(), values.flatten(0, 1))
         return table.view(batch, height, width)
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_width(count: int) -> int:
+    """torch's float32 norm drifts over a long row, so norms are joined from short ones."""
+    return next((width for width in range(4096, 31, -1) if count % width == 0), count)
 
 
 def _gram(factor: Tensor, grams: Grams) -> Tensor:

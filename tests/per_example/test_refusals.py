@@ -1,0 +1,178 @@
+"""Where the examples cannot be told apart, it raises and leaves `.grad` alone."""
+
+import math
+
+import pytest
+import torch
+from per_example.looping import check
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from gradclip.torch import PerExample
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def refused(model, losses, match, per_example=None):
+    for param in model.parameters():
+        param.grad = torch.ones_like(param)
+    with pytest.raises((RuntimeError, ValueError), match=match):
+        (per_example or PerExample(model.named_parameters(), 1.0)).backward(losses)
+    assert all((param.grad == 1).all() for param in model.parameters())
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_batch_normalisation(place):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model.insert(place, nn.BatchNorm1d(4))
+    losses = model(torch.randn(4, 4)).square().sum(1)
+    refused(model, losses, f"BatchNorm1d '{place}'.*GroupNorm", PerExample(model, 1.0))
+    by_name = PerExample(model.named_parameters(), 1.0)
+    refused(model, losses, f"batch normalisation.*'{place}.weight'", by_name)
+
+
+def contrast(first, second):
+    return F.cross_entropy(first @ second.T, torch.arange(len(first)), reduction="none")
+
+
+MIXERS = {
+    "one tower": lambda a, b, x: contrast(a(x), a(x.sin())),
+    "two towers": lambda a, b, x: contrast(a(x), F.normalize(b(x.sin()))),
+    "distances": lambda a, b, x: (a(x)[:, None] - b(x)).square().sum(2).logsumexp(1),
+    "centred": lambda a, b, x: b(a(x) - a(x).mean(0)).square().sum(1),
+    "softmax": lambda a, b, x: b(a(x).softmax(0)).square().sum(1),
+    "mixup": lambda a, b, x: b((h := a(x)).lerp(h.roll(1, 0), 1e-6)).square().sum(1),
+    "normalised losses": lambda a, b, x: F.normalize(a(x).square().sum(1), dim=0),
+    "one loss for all": lambda a, b, x: a(x).square().mean().expand(len(x)),
+}
+
+
+@pytest.mark.parametrize("batch", [2, 4, 5])
+@pytest.mark.parametrize("name", MIXERS)
+def test_examples_that_mix(name, batch):
+    model = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+    refused(model, MIXERS[name](*model, torch.randn(batch, 4)), "examples mix.*layer of")
+
+
+def test_attention_across_the_batch_by_a_wrong_batch_first():
+    model = nn.TransformerEncoderLayer(8, 2, 8)
+    refused(model, model(torch.randn(4, 3, 8))[..., 0].sum(1), "examples mix.*in_proj")
+
+
+def test_a_new_form_is_checked_anew():
+    model, x = nn.Linear(4, 4), torch.randn(4, 4, 4)
+    per_example = PerExample(model, 1.0)
+    per_example.backward(model(x).softmax(1).square().sum((1, 2)))
+    refused(model, model(x).softmax(0).square().sum((1, 2)), "examples mix", per_example)
+
+
+def test_mixing_behind_a_gate_of_zero_is_found_when_it_opens():
+    model, x = nn.Linear(4, 4), torch.randn(4, 4)
+    per_example = PerExample(model, 1.0)
+
+    def losses(gate):
+        return (model(x) + gate * model(x).softmax(0)).square().sum(1)
+
+    per_example.backward(losses(0.0))
+    refused(model, losses(0.5), "examples mix", per_example)
+
+
+class Permute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, order):
+        ctx.order = order
+        return x[order]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad[ctx.order.argsort()], None
+
+
+ROUTERS = {
+    "index": lambda x, order: x[order],
+    "index_select": lambda x, order: x.index_select(0, order),
+    "gather": lambda x, order: x.gather(0, order[:, None].expand(4, 4)),
+    "index_add": lambda x, order: torch.zeros(4, 4).index_add(0, order, x),
+    "index_put": lambda x, order: torch.zeros(4, 4).index_put((order,), x),
+    "embedding": lambda x, order: F.embedding(order, x),
+    "one-hot": lambda x, order: torch.eye(4)[order] @ x,
+    "mask": lambda x, order: (torch.eye(4)[order, :, None] * x).sum(1),
+    "stack": lambda x, order: torch.stack([x[i] for i in order.tolist()]),
+    "roll": lambda x, order: x.roll(int(order[0]), 0),
+    "function": Permute.apply,
+}
+
+
+@pytest.mark.parametrize("name", ROUTERS)
+def test_rows_in_order_on_the_first_call_are_not_trusted_to_stay_so(name):
+    model, orders = nn.Linear(4, 4), iter(torch.tensor([[0, 1, 2, 3], [2, 0, 3, 1]]))
+    check(model, lambda: ROUTERS[name](model(torch.randn(4, 4)), next(orders)).sin().sum(1))
+
+
+def test_the_same_operations_on_another_axis():
+    model, axes = nn.Linear(4, 4), iter([(1, 2), (0, 2)])
+    check(model, lambda: model(torch.randn(4, 4, 4)).sin().sum(next(axes)), checks=2)
+
+
+class Hidden(torch.autograd.Function):
+    """As a reversible block does, it runs its layer's backward by itself."""
+
+    @staticmethod
+    def forward(ctx, x, layer):
+        ctx.x, ctx.layer = x.detach().requires_grad_(), layer
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            ctx.layer(ctx.x).backward(grad)
+        return ctx.x.grad, None
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("place", [0, 1])
+def test_layers_hidden_from_the_graph(place, batch):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(batch, 4)
+    x.requires_grad_()
+    losses = model[1 - place](checkpoint(model[place], x, use_reentrant=True)).sum(1)
+    refused(model, losses, "use_reentrant=False")
+    refused(
+        model, Hidden.apply(model[1 - place](x), model[place]).sum(1), "backward pass of its own"
+    )
+
+
+def test_a_compiled_model():
+    model = nn.Linear(4, 4)
+    compiled = torch.compile(model, backend="aot_eager")
+    with pytest.raises(ValueError, match="compiled model"):
+        PerExample(compiled, 1.0)
+    refused(model, compiled(torch.randn(3, 4)).sum(1), "compiled model")
+
+
+def test_bad_losses():
+    model, x = nn.Linear(4, 4), torch.randn(3, 4)
+    refused(model, model(x).mean(), 'shape \\(\\).*reduction="none"')
+    refused(model, model(x), "shape \\(3, 4\\)")
+    refused(model, model(x).sum(1).detach(), "no_grad")
+    refused(model, nn.Linear(4, 4)(x).sum(1), "none of the trained parameters")
+    with pytest.raises(TypeError, match="losses must hold"):
+        PerExample(model, 1.0).backward([1.0])
+    with pytest.raises(TypeError, match="scaler must be"):
+        PerExample(model, 1.0).backward(model(x).sum(1), scaler=1024)
+
+
+def test_bad_arguments():
+    model = nn.Linear(4, 4)
+    for limit in -1, math.nan, None, "big":
+        with pytest.raises(ValueError, match="limit must be"):
+            PerExample(model, limit)
+    with pytest.raises(ValueError, match="reduction must be"):
+        PerExample(model, 1.0, reduction="none")
+    with pytest.raises(ValueError, match="no parameters"):
+        PerExample(iter([]), 1.0)
+    with pytest.raises(ValueError, match="real leaf"):
+        PerExample(nn.Linear(2, 2, dtype=torch.cfloat), 1.0).backward(torch.zeros(0))
