@@ -5,8 +5,16 @@ from gradclip._core.imports import require
 require("jax", "jax", "optax")
 
 from gradclip.jax._dropin import clip_by_global_norm
+from gradclip.jax._per_example import per_example_global_norm_clip
 from gradclip.jax._state import report
 from gradclip.jax._transforms import clip_by_rules, with_clipping
 from gradclip.jax._trees import inspect
 
-__all__ = ["clip_by_global_norm", "clip_by_rules", "inspect", "report", "with_clipping"]
+__all__ = [
+    "clip_by_global_norm",
+    "clip_by_rules",
+    "inspect",
+    "per_example_global_norm_clip",
+    "report",
+    "with_clipping",
+]

@@ -26,12 +26,7 @@ def clip_by_global_norm(max_norm: Any) -> optax.GradientTransformation:
     >>> [round(x, 5) for x in clip.update(grads, clip.init(grads))[0]["w"].tolist()]
     [0.6, 0.8]
     """
-    if np.size(max_norm) == 1 and np.ndim(max_norm):
-        max_norm = max_norm.reshape(()) if is_traced(max_norm) else np.reshape(max_norm, ())
-    if not is_traced(max_norm):
-        max_norm = checks.limit("max_norm", max_norm)
-    elif max_norm.ndim:
-        raise ValueError(f"max_norm must be one number, but has the shape {max_norm.shape}.")
+    max_norm = checked_limit("max_norm", max_norm)
 
     def update(updates: Any, params: Any = None) -> Any:
         leaves, structure = jax.tree.flatten(updates)
@@ -41,6 +36,16 @@ def clip_by_global_norm(max_norm: Any) -> optax.GradientTransformation:
         return jax.tree.unflatten(structure, kept)
 
     return optax.stateless(update)
+
+
+def checked_limit(name: str, limit: Any) -> Any:
+    if np.size(limit) == 1 and np.ndim(limit):
+        limit = limit.reshape(()) if is_traced(limit) else np.reshape(limit, ())
+    if not is_traced(limit):
+        return checks.limit(name, limit)
+    if limit.ndim:
+        raise ValueError(f"{name} must be one number, but has the shape {limit.shape}.")
+    return limit
 
 
 @jax.jit
