@@ -157,6 +157,46 @@ class SkipSpikes(Rule):
         self.history = (*self.history, self.entry)
 
 
+class UpdateNorm(Rule):
+    ratio, floor = 0.01, 1e-3
+
+    @property
+    def limit(self):
+        return self.ratio
+
+    def apply(self, grads, weights, step):
+        return grads
+
+    def shorten(self, before, after, step=0):
+        """The weights after the limit, the update's ratio before it, and whether it acted."""
+        before = {name: w for name, w in before.items() if self.wants(name)}
+        updates = {name: after[name] - w for name, w in before.items()}
+        count = sum(np.size(w) for w in before.values())
+        ratio = norm(updates.values()) / max(norm(before.values()), self.floor * math.sqrt(count))
+        if not math.isfinite(ratio):
+            return after | before, ratio, True
+        if ratio <= self.limit_at(step):
+            return after, ratio, False
+        factor = self.limit_at(step) / ratio
+        return after | {name: w + factor * updates[name] for name, w in before.items()}, ratio, True
+
+
+class Momentum:
+    """SGD with momentum. Its weight decay joins the gradient, unless it is `decoupled`."""
+
+    def __init__(self, rate, momentum, decay, decoupled=False):
+        self.rate, self.momentum, self.velocity = rate, momentum, {}
+        self.inside, self.outside = (0, decay) if decoupled else (decay, 0)
+
+    def step(self, weights, grads):
+        stepped = {}
+        for name, w in weights.items():
+            pull = grads[name] + self.inside * w
+            self.velocity[name] = self.momentum * self.velocity.get(name, 0) + pull
+            stepped[name] = w - self.rate * (self.velocity[name] + self.outside * w)
+        return stepped
+
+
 class Clipper:
     """`clip` returns the new gradients (zeros on a skip) and a dict of the Report's fields."""
 

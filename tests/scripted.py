@@ -23,3 +23,13 @@ def applied(model):
         name: (torch.zeros_like(p) if p.grad is None else p.grad).numpy().copy()
         for name, p in model.named_parameters()
     }
+
+
+def weights(model):
+    return {name: p.detach().numpy().copy() for name, p in model.named_parameters()}
+
+
+def optimizer(model, **options):
+    """The one that the suite's cases of `UpdateNorm` expect."""
+    settings = {"momentum": suite.MOMENTUM, "weight_decay": suite.DECAY, **options}
+    return torch.optim.SGD(model.parameters(), suite.RATE, **settings)

@@ -11,6 +11,15 @@ A framework's tests supply a driver, and call `check(case, Driver)` for each of 
 
 The weights must stay as they were given. A skipped step applies zeros. A Report's names may have a
 prefix. Faces that run a whole loop by themselves can use `expected` and `compare` directly.
+
+A face that owns an optimizer also calls `check_update(case, Driver)` for each of `UPDATE_CASES`:
+
+    class Driver:
+        decoupled = False  # how the framework's SGD decays weights
+
+        def __init__(self, rules, weights): ...  # SGD with RATE, MOMENTUM and DECAY
+        def step(self, grads): ...  # -> (name -> the weights after it, Report)
+        def resume(self): ...
 """
 
 import math
@@ -70,6 +79,22 @@ CASES = [
     ),
 ]
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+
+RATE, MOMENTUM, DECAY = 0.05, 0.5, 0.1
+UPDATE_CASES = [
+    Case("alone", [("UpdateNorm", {"ratio": 0.03})]),
+    Case("after-global", [("GlobalNorm", {"limit": 1.0}), ("UpdateNorm", {"ratio": 0.015})]),
+    Case("floor-exclude", [("UpdateNorm", {"ratio": 0.01, "floor": 2.0, "exclude": "*.bias"})]),
+    Case(
+        "schedule-only",
+        [
+            ("SkipSpikes", {"warmup": 4, "window": 6}),
+            ("AutoClip", {"percentile": 60, "window": 5}),
+            ("UpdateNorm", {"ratio": {0: 0.02, 5: math.inf, 8: 0.0, 12: 0.03}, "only": "head.*"}),
+        ],
+    ),
+]
+each_update_case = pytest.mark.parametrize("case", UPDATE_CASES, ids=lambda case: case.id)
 
 
 def weights():
@@ -133,6 +158,43 @@ def check(case, driver_class, rtol=1e-5, atol=0):
                 warnings.filterwarnings("ignore", f"Step {step} has NaN or inf")
             applied, report = driver.step({name: g.copy() for name, g in grads.items()})
         compare(applied, report, wanted, fields, rtol, atol)
+
+
+def expected_updates(case, decoupled=False):
+    """(gradients, the weights after the step, the Report's fields) for each step."""
+    plain = [getattr(reference, kind)(**settings) for kind, settings in case.rules]
+    clipper, now = reference.Clipper(plain), {n: w.astype(float) for n, w in weights().items()}
+    optimizer = reference.Momentum(RATE, MOMENTUM, DECAY, decoupled)
+    for step, grads in enumerate(gradients()):
+        (applied, fields), ratio, clipped = clipper.clip(grads), 0.0, False
+        if not fields["skipped"]:
+            now, ratio, clipped = plain[-1].shorten(now, optimizer.step(now, applied), step)
+        yield grads, now, fields | {"update_ratio": ratio, "update_clipped": clipped}
+
+
+def compare_update(found, report, wanted, fields):
+    for name, weight in wanted.items():
+        np.testing.assert_allclose(found[name], weight, rtol=0, atol=3e-6, err_msg=name)
+    assert (report.step, report.skipped) == (fields["step"], fields["skipped"])
+    assert report.update_clipped is fields["update_clipped"]
+    assert type(report.update_ratio) is float
+    np.testing.assert_allclose(report.update_ratio, fields["update_ratio"], rtol=5e-5)
+    metrics = report.metrics()
+    assert metrics["update/ratio"] == report.update_ratio
+    assert metrics["update/clipped"] == float(report.update_clipped)
+
+
+def check_update(case, driver_class):
+    driver, acted = driver_class(rules(case), weights()), set()
+    for step, (grads, wanted, fields) in enumerate(expected_updates(case, driver.decoupled)):
+        if step in RESUME_AT:
+            driver.resume()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", f"Step {step} has NaN or inf in the gradient")
+            found, report = driver.step({name: g.copy() for name, g in grads.items()})
+        compare_update(found, report, wanted, fields)
+        acted |= set() if report.skipped else {report.update_clipped}
+    assert acted == {False, True}
 
 
 def _short(name):

@@ -12,6 +12,7 @@ from gradclip._rules.agc import AGC
 from gradclip._rules.fixed import GlobalNorm, TensorNorm, Value
 from gradclip._rules.schedules import piecewise
 from gradclip._rules.text import parse
+from gradclip._rules.update import UpdateNorm
 
 __all__ = [
     "AGC",
@@ -23,6 +24,7 @@ __all__ = [
     "RunLog",
     "SkipSpikes",
     "TensorNorm",
+    "UpdateNorm",
     "Value",
     "ZClip",
     "gain",

@@ -10,6 +10,7 @@ from gradclip._core.ledger import Ledger, Stateful
 from gradclip._core.options import MAX_SKIPS, Guard, LogPath, NonFinite
 from gradclip._core.plan import needs_weights
 from gradclip._core.report import Report
+from gradclip._core.update import refuse_update
 from gradclip._kernels import Batch
 from gradclip._rules.namespace import HOST
 from gradclip._rules.selection import Entry, distinct
@@ -45,6 +46,7 @@ class Clipper(Stateful):
         log_every: int | None = None,
     ) -> None:
         self._ledger = Ledger(rules, Guard(nonfinite, max_skips), log, log_every)
+        refuse_update(self._ledger.rules)
         self._layout: object = None
 
     def clip(self, grads: _Arrays, params: _Arrays | None = None) -> Report:

@@ -285,7 +285,8 @@ def assert_same_everywhere(value):
 
 def fields(report):
     names = "step norm norm_after clipped skipped skips_in_a_row norms factors nonfinite"
-    return {name: getattr(report, name) for name in names.split()}
+    update = {key: x for key, x in report.metrics().items() if key.startswith("update/")}
+    return {name: getattr(report, name) for name in names.split()} | update
 
 
 @contextlib.contextmanager

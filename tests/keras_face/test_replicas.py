@@ -48,3 +48,14 @@ def test_fit_with_an_embedding():
     history = model.fit(rows, y, batch_size=100, callbacks=[ReportCallback()], verbose=0).history
     assert history["grad/norm"] == pytest.approx([1])  # 100 repeats of 0.01
     np.testing.assert_allclose(model.get_weights()[0].ravel(), [0, 0.25, 0], rtol=1e-6)
+
+
+def test_the_update_is_limited_on_every_replica():
+    with STRATEGY.scope():
+        table = keras.layers.Embedding(4, 1, embeddings_initializer="ones")
+        model = keras.Sequential([keras.Input((), dtype="int32"), table])
+        model.compile(with_clipping(optimizers.SGD(1.0), "UpdateNorm(0.25)"), "mae")
+    model.fit(np.ones(4, "int32"), np.full(4, 9.0), verbose=0)
+    assert report(model.optimizer).update_ratio == 0.5
+    for copy in STRATEGY.experimental_local_results(table.embeddings.value):
+        np.testing.assert_allclose(copy.numpy().ravel(), [1, 1.5, 1, 1], rtol=1e-6)

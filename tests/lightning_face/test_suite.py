@@ -28,12 +28,11 @@ class Scripted(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.0)
 
 
-@suite.each_case
-def test_shared_cases(case):
-    expected, steps, path = suite.expected(case), [], None
+def fit_and_resume(kind, case, expected):
+    steps, path = [], None
     stops = [0, *suite.RESUME_AT, len(expected)]
     for epoch in range(1, len(stops)):
-        module = Scripted(ClipCallback(suite.rules(case), **case.options))
+        module = kind(ClipCallback(suite.rules(case), **case.options))
         data = [grads for grads, _, _ in expected[stops[epoch - 1] : stops[epoch]]]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Step \d+ has NaN or inf")
@@ -41,5 +40,27 @@ def test_shared_cases(case):
             trainer.fit(module, torch.utils.data.DataLoader(data, batch_size=None), ckpt_path=path)
         trainer.save_checkpoint(path := "saved.ckpt")
         steps += module.steps
+    return steps
+
+
+@suite.each_case
+def test_shared_cases(case):
+    steps = fit_and_resume(Scripted, case, expected := suite.expected(case))
     for (applied, report), (_, wanted, fields) in zip(steps, expected, strict=True):
         suite.compare(applied, report, wanted, fields)
+
+
+class Updating(Scripted):
+    def on_train_batch_end(self, *_):
+        self.steps.append((scripted.weights(self.model), self.clip.report))
+
+    def configure_optimizers(self):
+        return scripted.optimizer(self.model)
+
+
+@suite.each_update_case
+def test_shared_update_cases(case):
+    expected = list(suite.expected_updates(case))
+    steps = fit_and_resume(Updating, case, expected)
+    for (weights, report), (_, wanted, fields) in zip(steps, expected, strict=True):
+        suite.compare_update(weights, report, wanted, fields)

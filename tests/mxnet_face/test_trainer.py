@@ -461,3 +461,38 @@ def test_inspect():
     assert list(inspect([nd.ones(2), None])) == ["0", "1"]
     with pytest.raises(TypeError, match="must be a Block"):
         inspect(3)
+
+
+@suite.each_update_case
+@pytest.mark.parametrize("contexts", [ONE, TWO], ids=["one", "two"])
+def test_shared_update_cases(case, contexts, tmp_path):
+    class Driver:
+        decoupled = False
+
+        def __init__(self, rules, weights):
+            self.params = parameters(weights, contexts)
+            options = {"learning_rate": suite.RATE, "momentum": suite.MOMENTUM, "wd": suite.DECAY}
+            self.make = lambda: Trainer(self.params, "sgd", options, rules=rules)
+            self.trainer = self.make()
+
+        def step(self, grads):
+            given(self.params, grads)
+            self.trainer.step(1)
+            last = {name: p.list_data()[-1].asnumpy() for name, p in self.params.items()}
+            return last, self.trainer.report
+
+        def resume(self):
+            self.trainer.save_states(tmp_path / "states")
+            self.trainer = self.make()
+            self.trainer.load_states(tmp_path / "states")
+
+    suite.check_update(case, Driver)
+
+
+def test_an_update_that_is_not_finite_is_undone():
+    params = parameters({"w": np.array([3, 4], "float32")}, ONE)
+    trainer = Trainer(params, "sgd", {"learning_rate": 1e30}, rules="UpdateNorm()")
+    given(params, {"w": np.array([1e30, 1], "float32")})
+    with pytest.warns(RuntimeWarning, match="gradclip undid"):
+        trainer.step(1)
+    assert params["w"].data().asnumpy().tolist() == [3, 4]

@@ -372,3 +372,25 @@ def test_shared_cases(case):
             train(clip, Watch(), model=Scripted(), data=data, **options)
     for (applied, report), (_, wanted, fields) in zip(steps, expected, strict=True):
         suite.compare(applied, report, wanted, fields)
+
+
+@suite.each_update_case
+def test_shared_update_cases(case):
+    expected, steps = list(suite.expected_updates(case)), []
+    data = [{"grads": {n: torch.from_numpy(g) for n, g in grads.items()}} for grads, *_ in expected]
+
+    class Watch(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            steps.append((scripted.weights(model.model), clip.report))
+            control.should_save = control.should_training_stop = len(steps) in suite.RESUME_AT
+
+    for start in (0, *suite.RESUME_AT):
+        clip, model = ClipCallback(suite.rules(case)), Scripted()
+        options = {"resume": f"out/checkpoint-{start}" if start else None, "logging_steps": 1}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Step \d+ has NaN or inf in the gradient")
+            optimizer = scripted.optimizer(model)
+            trainer = train(clip, Watch(), model=model, data=data, optimizer=optimizer, **options)
+    for (weights, report), (_, wanted, fields) in zip(steps, expected, strict=True):
+        suite.compare_update(weights, report, wanted, fields)
+    assert trainer.state.log_history[-2]["update/ratio"] == clip.report.update_ratio

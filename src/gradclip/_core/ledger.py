@@ -13,6 +13,7 @@ from gradclip._core.log import RunLog, checked_values, keep_array
 from gradclip._core.options import Guard, LogPath
 from gradclip._core.plan import Plan, Result, check_selections
 from gradclip._core.report import Report
+from gradclip._core.update import Update
 from gradclip._rules import checks
 from gradclip._rules.namespace import HOST, Array, Namespace
 from gradclip._rules.selection import Entry, check_still_held
@@ -36,6 +37,8 @@ class Ledger:
         self.is_bound = False
         self.report: Report | None = None
         self.epoch: float | None = None
+        self.limits: Sequence[Array] = ()
+        """Each rule's, in the last step."""
         self.backlog: Any = None
         """Steps that a device took and the host has not read. See `torch/_device/transfer.py`."""
         self.restore(HOST, states.blank(self.rules))
@@ -57,7 +60,7 @@ class Ledger:
         if self.xp is not HOST:
             self.restore(HOST, self.export())
         plan, state = self.plan, self.state
-        limits = plan.limits(HOST, state.step, self.epoch)
+        limits = self.limits = plan.limits(HOST, state.step, self.epoch)
         if plan.is_one_global_norm and loss_scale is None:
             result = short_paths.step_on_host(backend, state, limits[0])
             if result is not None:
@@ -69,6 +72,8 @@ class Ledger:
         """Take the step into the state. Under `nonfinite="raise"`, raise and keep the state."""
         report = Report(HOST, self.plan.context, result.outcome, present)
         self.begin(report)
+        if self.plan.update is not None:
+            report._update = Update()
         if self.first_listener is not None:
             self.first_listener(report)
         if result.outcome.nonfinite_in_a_row and self.guard.nonfinite == "raise":

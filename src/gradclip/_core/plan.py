@@ -8,6 +8,7 @@ from gradclip._core.backend import Backend, Units
 from gradclip._core.options import Guard
 from gradclip._core.report import Context, Outcome
 from gradclip._core.state import State, blank, restore
+from gradclip._core.update import update_rule
 from gradclip._rules.agc import AGC
 from gradclip._rules.base import Decision, History, Needs, NormRule, Rule
 from gradclip._rules.fixed import GlobalNorm, Value
@@ -57,6 +58,7 @@ class Plan:
         self._limits = [getattr(rule, rule._scheduled, None) for rule in rules]
         self._computed = [i for i, limit in enumerate(self._limits) if callable(limit)]
         self._marks = _marks(self._bound, len(entries))
+        self.update = update_rule(rules)
         self.is_one_global_norm = _is_one_global_norm(self._bound)
         scheduled = any(x is not None and not isinstance(x, float) for x in self._limits)
         self.depends_on_past = scheduled or any(rule._shapes() for rule in rules)
@@ -66,6 +68,11 @@ class Plan:
 
     def start(self, xp: Namespace) -> State:
         return restore(xp, blank(self.rules), self.rules, self.context.names)
+
+    def update_positions(self) -> list[int]:
+        """The tensors that `UpdateNorm` selects."""
+        selected = self._bound[-1].selected
+        return [i for i in range(len(self.context.names)) if selected is None or selected[i]]
 
     def limits(self, xp: Namespace, step: Array, epoch: Array) -> list[Array]:
         """Each rule's limit for this step. A faulty schedule raises here, before any write."""

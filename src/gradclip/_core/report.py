@@ -138,13 +138,13 @@ class Report:
     @property
     def update_ratio(self) -> float | None:
         """The update's size over the weights', before `UpdateNorm`. `None` without that rule."""
-        update = getattr(self, "_update", None)
+        update = self._updated()
         return None if update is None else self._scalar(update[0], float)
 
     @property
     def update_clipped(self) -> bool | None:
         """Whether `UpdateNorm` shortened the update. `None` without that rule."""
-        update = getattr(self, "_update", None)
+        update = self._updated()
         return None if update is None else self._scalar(update[1], bool)
 
     @property
@@ -154,19 +154,30 @@ class Report:
 
     def metrics(self) -> dict[str, float]:
         """A flat dict of floats for a logger."""
-        outcome = self._outcome
-        return {
+        outcome, update = self._outcome, self._updated()
+        metrics = {
             "grad/norm": self.norm,
             "grad/norm_after": self.norm_after,
             "grad/clipped": self._scalar(self._xp.array(outcome.clipped), float),
             "grad/skipped": self._scalar(self._xp.array(outcome.skipped), float),
         }
+        if update is not None:
+            metrics["update/ratio"] = self._scalar(update[0], float)
+            metrics["update/clipped"] = self._scalar(self._xp.array(update[1]), float)
+        return metrics
 
     def check(self) -> None:
         """Warn if the step was skipped for NaN or inf, and raise once `max_skips` is reached.
 
         Eager faces do this themselves. After traced code, call it on the host.
         """
+        update = self._updated()
+        if update is not None and self._scalar(update[2], bool) is True:
+            warn(
+                f"Step {self.step} has NaN or inf in its update. gradclip undid it, but left the "
+                "optimizer's state as it is. Check that state, and the learning rate.",
+                RuntimeWarning,
+            )
         count = self._scalar(self._outcome.nonfinite_in_a_row, int)
         if type(count) is int and count == 0:
             return
@@ -183,16 +194,24 @@ class Report:
     def __repr__(self) -> str:
         if type(self.step) is not int:
             return "Report(<traced>)"
-        nonfinite = f", nonfinite=[{_listed(self.nonfinite)}]" if self.nonfinite else ""
+        more = f", nonfinite=[{_listed(self.nonfinite)}]" if self.nonfinite else ""
+        if self.update_ratio is not None:
+            more += f", update_ratio={self.update_ratio:.6g}, update_clipped={self.update_clipped}"
         return (
             f"Report(step={self.step}, norm={self.norm:.6g}, norm_after={self.norm_after:.6g}, "
-            f"clipped={self.clipped}, skipped={self.skipped}{nonfinite})"
+            f"clipped={self.clipped}, skipped={self.skipped}{more})"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy holds plain values, so that it opens without the framework or the device."""
         outcome = Outcome(*map(self._xp.to_host, self._outcome))
-        return Report, (HOST, self._context, outcome, self._present)
+        update = self._updated()
+        slots = {"_update": update and tuple(map(self._xp.to_host, update))}
+        return Report, (HOST, self._context, outcome, self._present), (None, slots)
+
+    def _updated(self) -> Any:
+        """The fields of the core's `Update`, or `None` without that rule."""
+        return getattr(self, "_update", None)
 
     def _error(self, message: str) -> NonFiniteGradientError:
         error = NonFiniteGradientError(self._explained(message))

@@ -11,7 +11,7 @@ from gradclip._monitor.progress import progress
 from gradclip._monitor.run import InputError, Run
 from gradclip._monitor.summary import figures
 from gradclip._rules.adaptive import AutoClip, SkipSpikes, ZClip
-from gradclip._rules.base import Rule
+from gradclip._rules.base import Needs, Rule
 from gradclip._rules.fixed import GlobalNorm
 from gradclip._rules.namespace import HOST, Array
 from gradclip._rules.selection import Entry
@@ -60,7 +60,7 @@ def checked_rules(text: str) -> tuple[Rule, ...]:
 
 
 def _need(rule: Rule) -> str | None:
-    if type(rule).__name__ == "UpdateNorm":
+    if Needs.UPDATE in rule._needs:
         return "the optimizer's update and the weights"
     if not isinstance(rule, _GLOBAL):
         return "each tensor's norm" if hasattr(rule, "_order") else "the elements of the gradients"

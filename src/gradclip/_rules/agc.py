@@ -42,7 +42,7 @@ class AGC(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check(ratio=_checked_ratio, floor=_checked_floor)
+        self._check(ratio=checked_ratio, floor=checked_floor)
         if self.unit_axis is not None:
             self._check(unit_axis=lambda name, value: checks.whole(name, value, -64, 63))
 
@@ -63,10 +63,10 @@ class AGC(Rule):
         return shrink(xp, ratio * xp.maximum(weights, xp.number(self.floor)), grads, unit)
 
 
-def _checked_ratio(name: str, value: Any) -> Limit:
+def checked_ratio(name: str, value: Any) -> Limit:
     check = partial(checks.number, wanted="a number above 0, such as 0.01", accept=lambda x: x > 0)
     return checked_limit(name, value, check)
 
 
-def _checked_floor(name: str, value: Any) -> float:
+def checked_floor(name: str, value: Any) -> float:
     return checks.number(name, value, "a finite number from 0 up", lambda x: 0 <= x < math.inf)

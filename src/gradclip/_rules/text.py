@@ -13,6 +13,7 @@ from gradclip._rules.base import Rule
 from gradclip._rules.fixed import GlobalNorm, TensorNorm, Value
 from gradclip._rules.schedules import piecewise
 from gradclip._rules.selection import Held, parts
+from gradclip._rules.update import UpdateNorm
 
 Rules: TypeAlias = Rule | Sequence[Rule | str] | str
 """What every face takes as `rules`."""
@@ -20,10 +21,8 @@ Rules: TypeAlias = Rule | Sequence[Rule | str] | str
 MAX_LENGTH = 20_000
 MAX_DEPTH = 8
 
-_CALLS: dict[str, Callable[..., Any]] = {
-    call.__name__: call
-    for call in (GlobalNorm, TensorNorm, Value, AGC, AutoClip, ZClip, AdaGC, SkipSpikes, piecewise)
-}
+_RULES = GlobalNorm, TensorNorm, Value, AGC, AutoClip, ZClip, AdaGC, SkipSpikes, UpdateNorm
+_CALLS: dict[str, Callable[..., Any]] = {call.__name__: call for call in (*_RULES, piecewise)}
 _STRING_OR_BRACKET = re.compile(r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[][(){}]""")
 _EXAMPLE = "\"[Value(5), GlobalNorm(1.0, only='head.*')]\""
 
@@ -62,6 +61,11 @@ def as_rules(rules: Rules) -> tuple[Rule, ...]:
             found.append(item)  # type: ignore[arg-type]
         else:
             raise _NotARule(_not_a_rule(item))
+    if UpdateNorm in map(type, found[:-1]):
+        raise ValueError(
+            f"UpdateNorm must come last, and at most once, but the rules are {found!r}. It limits "
+            "the update that the optimizer makes from the clipped gradients."
+        )
     return tuple(found)
 
 

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradclip._core.plan import Result
+from gradclip._core.plan import Plan, Result
 from gradclip._core.report import Context, Outcome, Report
+from gradclip._core.update import Update
 from gradclip._rules.namespace import HOST, Array, Namespace
 from gradclip._traced.ops import Ops
 
@@ -17,14 +18,18 @@ class Packed(NamedTuple):
     counters: Array
     """Integers: the steps taken, the skips in a row, and those of them for NaN or inf."""
     figures: Array
-    """The norm, the norm after, clipped, skipped, the multiplier, and 1 + the number of tensors."""
+    """The norm, the norm after, clipped, skipped, the multiplier, and 1 + the number of tensors.
+
+    Only under `UpdateNorm`, the three of `Update` follow.
+    """
     table: Array
     """Rows of norms, factors, norms before zeroing, and 1 where there was a gradient."""
 
 
-def blank(count: int) -> Packed:
+def blank(plan: Plan, count: int) -> Packed:
     """What stands before the first step, for `count` tensors."""
-    return Packed(np.zeros(3, dtype=int), np.zeros(6), np.zeros((4, count)))
+    figures = np.zeros(6 if plan.update is None else 9)
+    return Packed(np.zeros(3, dtype=int), figures, np.zeros((4, count)))
 
 
 def pack(xp: Ops, result: Result, grads: Sequence[Array]) -> Packed:
@@ -37,6 +42,10 @@ def pack(xp: Ops, result: Result, grads: Sequence[Array]) -> Packed:
         xp.stack([xp.array(x) for x in (*figures, len(grads) + 1)]),
         xp.stack([seen.norms, factors, seen.raw_norms, present]),
     )
+
+
+def with_update(xp: Ops, figures: Array, update: Update) -> Array:
+    return xp.concatenate([figures[:6], xp.stack([xp.array(x) for x in update])])
 
 
 def tensor_count(figures: np.ndarray) -> int | None:
@@ -105,6 +114,13 @@ class TracedReport(Report):
             return super()._by_name(vector)
         names, present = self._context.names, self._present or ()
         return {name: vector[..., i] for i, name in enumerate(names) if present[i]}
+
+    def _updated(self) -> Any:
+        figures = self._packed.figures
+        if figures.shape[-1] == 6:
+            return None
+        figures = np.asarray(self._arrays.to_host(figures)) if self._xp is HOST else figures
+        return Update(figures[..., 6], figures[..., 7] > 0, figures[..., 8] > 0)
 
     def _is_stacked(self) -> bool:
         return self._xp is HOST and np.ndim(self._outcome.step) > 0

@@ -129,14 +129,14 @@ class Store:
         self.saved = fitted
         if self.held:
             values = self._initial(list(self.entries))
-            if last is not None:
+            if last is not None and last.figures.shape == values["figures"].shape:
                 values |= {"figures": last.figures, "table": last.table}
             for variable, value in self._pairs(values):
                 self.variables.put(variable, value)
 
     def _initial(self, names: list[str]) -> dict[str, np.ndarray]:
         state = states.restore(HOST, self.saved, self.rules, names)
-        first = blank(len(names))._replace(counters=state[:3])
+        first = blank(self.plan, len(names))._replace(counters=state[:3])
         values = _named(state, first) | {"epoch": float(self.epoch or 0)}
         return {key: np.asarray(value) for key, value in values.items()}
 

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from gradclip._core.plan import Plan, needs_weights
 from gradclip._core.state import State
+from gradclip._core.update import Update
 from gradclip._rules.namespace import Array
 from gradclip._rules.norms import Scale, shrink
 from gradclip._traced.backend import TracedBackend
 from gradclip._traced.ops import Ops
-from gradclip._traced.report import Packed, pack
+from gradclip._traced.report import Packed, pack, with_update
 
 
 class Stepped(NamedTuple):
@@ -50,7 +51,10 @@ def step(
     result = plan.run(xp, backend, state, limits, loss_scale)
     skipped = result.outcome.skipped
     clipped = backend.finish(result.scale, skipped if zero_a_skip else None)
-    return Stepped(clipped, result.state, pack(xp, result, grads), skipped)
+    packed = pack(xp, result, grads)
+    if plan.update is not None:  # the face fills it in, once the optimizer has run
+        packed = packed._replace(figures=with_update(xp, packed.figures, Update()))
+    return Stepped(clipped, result.state, packed, skipped)
 
 
 def dropin_scale(xp: Ops, total: Array, multiplier: Array, limit: Array) -> Scale:

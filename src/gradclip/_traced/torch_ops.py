@@ -32,6 +32,10 @@ class TorchOps(Ops):
                 break
         return stepped._replace(skipped=skipped), careful
 
+    def without_guesses(self) -> Ops:
+        self.careful = True
+        return self
+
     def if_needed(self, condition: Array, careful: Callable[[], T], usual: Callable[[], T]) -> T:
         self._conditions.append(condition)
         return careful() if self.careful else usual()

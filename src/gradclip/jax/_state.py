@@ -46,7 +46,7 @@ def about(context: Context) -> Any:
 
 
 def start(xp: Ops, plan: Plan, context: Context) -> ClipState:
-    counters, figures, table = blank(len(plan.context.names))
+    counters, figures, table = blank(plan, len(plan.context.names))
     first = Packed(xp.integer(counters), xp.array(figures), xp.array(table))
     return ClipState(xp.integer(VERSION), *first, _keyed(plan, plan.start(xp)), about(context))
 

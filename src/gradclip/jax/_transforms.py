@@ -10,6 +10,7 @@ from jax import numpy as jnp
 
 from gradclip._core.options import MAX_SKIPS, Guard, LogPath, NonFinite, traced_guard
 from gradclip._core.plan import Plan, check_selections, needs_weights
+from gradclip._core.update import refuse_update
 from gradclip._rules import checks
 from gradclip._rules.base import Rule
 from gradclip._rules.schedules import TracedLimit
@@ -17,13 +18,16 @@ from gradclip._rules.selection import Entry
 from gradclip._rules.text import Rules, as_rules
 from gradclip._traced.jax_ops import is_traced, namespace
 from gradclip._traced.ops import bits_for
+from gradclip._traced.report import with_update
 from gradclip._traced.step import limits_at, step
+from gradclip._traced.update import limited
 from gradclip.jax import _state
 from gradclip.jax._refusals import check_inner
 from gradclip.jax._state import ClippedState, ClipState
 from gradclip.jax._trees import Named, as_gradient, is_inexact
 
 _HOW_TO_LOG = "In the training loop, pass report(state) to gradclip.RunLog(path).write."
+_limited = jax.jit(limited, static_argnums=(0, 1))
 _ANY_LIMIT = TracedLimit(None)
 _step = jax.jit(step, static_argnums=(0, 1))  # so that an eager update is one dispatch
 
@@ -49,6 +53,7 @@ def clip_by_rules(
     [0.5 1. ]
     """
     clip = _Clip(rules, traced_guard(nonfinite, max_skips, log, log_every, remedy=_HOW_TO_LOG))
+    refuse_update(clip.rules)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if isinstance(params, optax.LookaheadParams) and not isinstance(updates, type(params)):
@@ -97,9 +102,15 @@ def with_clipping(
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         own, old = state if isinstance(state, ClippedState) else (state, None)
-        grads, own, skipped = clip.update(updates, own, _trained(params, old), extra.get("epoch"))
+        weights = _trained(params, old)
+        grads, own, skipped, limit = clip.update(updates, own, weights, extra.get("epoch"))
         updates, new = inner.update(grads, old, params, **extra)
         updates = jax.tree.map(partial(_nothing_if, skipped), updates)
+        if limit is not None and weights is not params:  # the slow weights are Lookahead's state
+            fast, own = limit(own, weights, updates.fast)
+            updates = updates._replace(fast=fast)
+        elif limit is not None:
+            updates, own = limit(own, weights, updates)
         return updates, ClippedState(own, jax.tree.map(partial(_old_if, skipped), new, old))
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -129,7 +140,8 @@ class _Clip:
         is_placeholder = type(params).__name__ == "_ParamsPlaceholder"
         return state._replace(about=params) if is_placeholder else state
 
-    def update(self, updates: Any, state: Any, params: Any, epoch: Any) -> tuple[Any, Any, Any]:
+    def update(self, updates: Any, state: Any, params: Any, epoch: Any) -> tuple[Any, ...]:
+        """The gradients, the state, whether to skip, and what limits the update, if a rule does."""
         state, named = _state.checked(state), Named(updates)
         names = state.about.context.names
         grads = _gradients(named, names)
@@ -141,14 +153,31 @@ class _Clip:
         weights = [by_name[n] if is_inexact(by_name.get(n)) else None for n in names]
         xp, epoch = namespace(bits_for(grads)), epoch if is_traced(epoch) else checks.epoch(epoch)
         before = _state.unpacked(xp, plan, state)
-        stepped = _step(
-            xp, plan, grads, weights, before, limits_at(xp, self.unbound, before, epoch)
-        )
+        limits = limits_at(xp, self.unbound, before, epoch)
+        stepped = _step(xp, plan, grads, weights, before, limits)
         clipped = {name: x for name, x in zip(names, stepped.grads, strict=True) if x is not None}
         # The context is part of the state's structure, which a traced limit must not change.
         context = state.about.context if self.has_traced_limit else self.unbound.context
         state = _state.advanced(state, plan, stepped, context._replace(names=names))
-        return named.replaced(clipped), state, stepped.skipped
+        limit = plan.update and partial(_limit_update, xp, plan, limits[-1])
+        return named.replaced(clipped), state, stepped.skipped, limit
+
+
+def _limit_update(
+    xp: Any, plan: Plan, ratio: Any, state: ClipState, params: Any, updates: Any
+) -> tuple[Any, ClipState]:
+    named, weights = Named(updates), Named(params).by_name
+    names = [plan.context.names[i] for i in plan.update_positions()]
+    names = [name for name in names if is_inexact(named.by_name.get(name))]
+    if missing := [name for name in names if not is_inexact(weights.get(name))]:
+        raise ValueError(
+            f"UpdateNorm needs the weight of {missing[0]!r}, but params is None or lacks it. Call "
+            "optimizer.update(grads, state, params)."
+        )
+    arrays = ([jnp.asarray(x[name]) for name in names] for x in (weights, named.by_name))
+    shortened, update = _limited(xp, plan, ratio, *arrays)
+    figures = with_update(xp, state.figures, update).astype(state.figures.dtype)
+    return named.replaced(dict(zip(names, shortened, strict=True))), state._replace(figures=figures)
 
 
 @lru_cache(maxsize=32)

@@ -119,7 +119,8 @@ class ReportCallback(keras.callbacks.Callback):
         return {} if lost else {"loss": (total - before) / (count - counted)}
 
     def _means(self) -> dict[str, float]:
-        return {key: self._sums[key] / (self._counts[key] or math.nan) for key in _METRICS}
+        keys = _METRICS if self._report is None else self._report.metrics()
+        return {key: self._sums[key] / (self._counts[key] or math.nan) for key in keys}
 
 
 def _read(value: Any) -> float:

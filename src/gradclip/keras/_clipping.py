@@ -1,7 +1,8 @@
 """The clip inside a Keras optimizer: its variables, one step, and what is saved of it."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,9 +18,10 @@ from gradclip._rules.selection import Entry, distinct
 from gradclip._rules.text import to_text
 from gradclip._traced.keras_layers import LAST, name_of, output_units
 from gradclip._traced.ops import bits_for
-from gradclip._traced.report import Packed
+from gradclip._traced.report import Packed, with_update
 from gradclip._traced.state import Store
 from gradclip._traced.step import Stepped, step
+from gradclip._traced.update import limited
 from gradclip.keras._backends import backend
 
 VERSION = 1
@@ -59,7 +61,7 @@ class Clipping:
         self.store.bind(distinct(entries))
 
     def clip(self, grads: list[Any], weights: Sequence[Any], scale: Any, due: Any) -> Any:
-        """(clipped, skipped), for `grads` at `scale` times their size, if an update is `due`."""
+        """(clipped, skipped, limits), for `grads` at `scale` times their size, if it is `due`."""
         xp, store, plan = backend.namespace(self.bits), self.store, self.store.plan
         state, limits = store.read(xp)
         needed = weights if needs_weights(plan.rules) else ()
@@ -76,7 +78,31 @@ class Clipping:
 
         stepped = update() if due is None else xp.cond(due, update, wait)
         store.write(xp, stepped)
-        return stepped.grads, stepped.skipped
+        return stepped.grads, stepped.skipped, limits
+
+    @contextlib.contextmanager
+    def limiting(self, variables: Sequence[Any], limits: Any, due: Any) -> Iterator[None]:
+        """Apply `UpdateNorm` to what the block adds to `variables`."""
+        store, plan = self.store, self.store.plan
+        if plan.update is None:
+            yield
+            return
+        xp = backend.namespace(self.bits).without_guesses()
+        selected = (variables[i] for i in plan.update_positions())
+        trained = [v for v in selected if v.trainable and not is_overwritten(v)]
+        before = [keras.ops.copy(v) for v in trained]
+        yield
+        after, wide = (
+            [keras.ops.convert_to_tensor(v) for v in trained],
+            partial(xp.cast, dtype=xp.dtype),
+        )
+        updates = [wide(new) - wide(old) for new, old in zip(after, before, strict=True)]
+        updates, update = limited(xp, plan, limits[-1], before, updates)
+        for variable, old, new, added in zip(trained, before, after, updates, strict=True):
+            variable.assign(xp.where(update.clipped, xp.cast(wide(old) + added, new.dtype), new))
+        figures = store.last(xp).figures
+        found = with_update(xp, figures, update)
+        store.held["figures"][0].assign(found if due is None else xp.where(due, found, figures))
 
     def report(self) -> Report | None:
         return self.store.report(backend.namespace(self.bits))
@@ -144,3 +170,8 @@ class Clipping:
 
     def put(self, variable: Any, value: np.ndarray) -> None:
         variable.assign(value)
+
+
+def is_overwritten(variable: Any) -> bool:
+    """float8 layers pass new scales in the place of gradients."""
+    return getattr(variable, "overwrite_with_gradient", False)

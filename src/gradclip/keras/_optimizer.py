@@ -8,7 +8,7 @@ import keras
 
 from gradclip._traced.keras_layers import name_of
 from gradclip.keras._backends import backend
-from gradclip.keras._clipping import Clipping
+from gradclip.keras._clipping import Clipping, is_overwritten
 
 _EQUIVALENTS = {"clipnorm": "TensorNorm", "clipvalue": "Value", "global_clipnorm": "GlobalNorm"}
 _KEY = "gradclip"
@@ -63,7 +63,7 @@ class Clips(_Base):
             listed = self._with_accumulated(listed)
             scale = steps if scale is None else scale * steps
             due = keras.ops.equal(keras.ops.mod(self._iterations + 1, steps), 0)
-        listed, skipped = self._clipping.clip(listed, self._trainable_variables, scale, due)
+        listed, skipped, limits = self._clipping.clip(listed, self._trainable_variables, scale, due)
         clipped = [listed[places[i]] if i in places else grad for i, grad in enumerate(summed)]
 
         def step(grads: list[Any]) -> None:
@@ -72,7 +72,8 @@ class Clips(_Base):
         if inner_optimizers(self) or not hasattr(_Base, "_all_reduce_sum_gradients"):
             clipped = backend.share(clipped)
         state = [*self._trainable_variables, *self.variables]
-        backend.either(skipped, self._forget_accumulated, step, clipped, state)
+        with self._clipping.limiting(self._trainable_variables, limits, due):
+            backend.either(skipped, self._forget_accumulated, step, clipped, state)
 
     def save_own_variables(self, store: Any) -> None:
         with self._without_clipping():
@@ -101,8 +102,7 @@ class Clips(_Base):
         places: dict[int, int] = {}
         seen: dict[int, Any] = {}
         for index, (grad, variable) in enumerate(zip(grads, variables, strict=True)):
-            # float8 layers pass new scales in the place of gradients.
-            if grad is not None and not getattr(variable, "overwrite_with_gradient", False):
+            if grad is not None and not is_overwritten(variable):
                 places[index] = self._get_variable_index(variable)
                 if seen.setdefault(places[index], grad) is not grad:
                     raise ValueError(

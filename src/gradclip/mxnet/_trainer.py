@@ -4,6 +4,8 @@ import copy
 import json
 import math
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from mxnet import gluon, nd
@@ -19,6 +21,7 @@ from gradclip._rules.text import Rules
 from gradclip.mxnet import _memory
 from gradclip.mxnet._names import entries_of
 from gradclip.mxnet._operations import DeviceGradients
+from gradclip.mxnet._update import limited
 
 # `save_states` pickles the optimizer. A JSON string on it loads without gradclip too.
 _KEY = "gradclip"
@@ -168,9 +171,11 @@ class Trainer(Stateful, gluon.Trainer):
                 return
             if ignore_stale_grad:  # each context now holds the sum, and must take the same step
                 _mark(self._partly_stale(), fresh=True)
-            if (ignore_stale_grad or not self._is_stale()) and self._clip_skips():
-                return
-            super()._update(ignore_stale_grad)  # which raises if a gradient is stale
+            update = partial(super()._update, ignore_stale_grad)
+            if ignore_stale_grad or not self._is_stale():
+                self._clip_and(update)
+            else:
+                update()  # which raises
         finally:
             if scaler is not None:
                 setattr(self, _SCALER, scaler)
@@ -186,8 +191,8 @@ class Trainer(Stateful, gluon.Trainer):
         reached = filter(_is_fresh, self._params)
         return [p for p in reached if not all(data._fresh_grad for data in p.list_data())]
 
-    def _clip_skips(self) -> bool:
-        """Clip the first context's gradients, copy them to the others, and say whether to skip."""
+    def _clip_and(self, update: Callable[[], None]) -> None:
+        """Clip the first context's gradients, copy them to the others, and `update` or skip."""
         rescale = self.optimizer.rescale_grad
         if not 0 < rescale < math.inf:
             raise ValueError(
@@ -201,6 +206,7 @@ class Trainer(Stateful, gluon.Trainer):
         result = self._ledger.decide(backend := self._open(params, grads), 1 / float(rescale))
         report = self._ledger.accept(result, [param is not None for param in params])
         self._idle.count(any(params))
+        plan = self._ledger.plan
         if report.skipped:
             _mark(params, fresh=False)  # as an update leaves them
         else:
@@ -208,8 +214,13 @@ class Trainer(Stateful, gluon.Trainer):
                 backend.scale(*result.scale.pair(HOST))
             if len(self._contexts) > 1 and (report.clipped or report.nonfinite):
                 _share(params)
+            if plan.update is None:
+                update()
+            else:
+                selected = (self._entries[i].owner for i in plan.update_positions())
+                trained = [p for p in selected if p.grad_req != "null"]  # type: ignore[attr-defined]
+                report._update = limited(plan.update, self._ledger.limits[-1], trained, update)
         self._ledger.announce(report)
-        return report.skipped
 
     def _next_rate(self) -> float:
         """Gluon counts an update before it asks the schedule, and asking can move a schedule on."""

@@ -13,6 +13,7 @@ from gradclip._core.idle import IdleSteps
 from gradclip._core.options import MAX_SKIPS, LogPath, NonFinite, traced_guard
 from gradclip._core.plan import needs_weights
 from gradclip._core.report import Report
+from gradclip._core.update import refuse_update
 from gradclip._rules.text import Rules, as_rules
 from gradclip._traced.ops import bits_for
 from gradclip._traced.report import TracedReport
@@ -49,6 +50,7 @@ class Clipper(tf.train.experimental.PythonState):
     ) -> None:
         guard = traced_guard(nonfinite, max_skips, log, log_every, remedy=_HOW_TO_LOG)
         self._store = Store(as_rules(rules), guard, _Variables())
+        refuse_update(self._store.rules)
         self._strategy: Any = None
         self._idle = IdleSteps(WHY_NO_GRADIENT)
 

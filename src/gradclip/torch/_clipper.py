@@ -8,6 +8,7 @@ from torch import nn
 from gradclip._core.ledger import Ledger, Stateful
 from gradclip._core.options import MAX_SKIPS, Guard, LogPath, NonFinite
 from gradclip._core.report import Report
+from gradclip._core.update import refuse_update
 from gradclip._rules.text import Rules
 from gradclip.torch._appliers import ByHand
 from gradclip.torch._names import Params
@@ -45,6 +46,7 @@ class Clipper(Stateful):
         split_over: Any = None,
     ) -> None:
         self._ledger = Ledger(rules, Guard(nonfinite, max_skips), log, log_every)
+        refuse_update(self._ledger.rules)
         kind: Any = ModuleSource if isinstance(params, nn.Module) else ListSource
         source = kind(params, engine, split_over)
         self._step = Step(source, self._ledger, ByHand(source))

@@ -49,16 +49,20 @@ class Source:
             ledger.bind(entries, others)
         else:
             self._sharding.bind(ledger, entries, others)
-        self.params = params
+        self.params, self.entries = params, entries
         if is_distributed():
             join.follow(self, ledger)
 
-    def open(self, ledger: Ledger, found_inf: Any) -> tuple[Backend, Any, Any]:
-        """A backend, whether each tensor has a gradient, and `found_inf`, as all ranks see them."""
+    def follow(self, ledger: Ledger) -> None:
+        """Bind again if the parameters have changed."""
         current, seen = self._current(), self._seen
         if seen is None or len(seen) != len(current) or any(map(operator.is_not, seen, current)):
             self.bind(ledger)
             self._seen = list(current)
+
+    def open(self, ledger: Ledger, found_inf: Any) -> tuple[Backend, Any, Any]:
+        """A backend, whether each tensor has a gradient, and `found_inf`, as all ranks see them."""
+        self.follow(ledger)
         params, grads, engine = self.params, self._gradients(), self._engine
         if self._sharding is not None:
             backend = self._sharding.open(ledger, params, grads, engine, found_inf)

@@ -3,10 +3,12 @@
 from typing import Any
 
 from gradclip._core.ledger import Ledger
+from gradclip._core.update import update_rule
 from gradclip.torch._appliers import Applier
 from gradclip.torch._device.deciding import decide_and_wait, decide_without_waiting
 from gradclip.torch._device.transfer import Backlog
 from gradclip.torch._sources import Source
+from gradclip.torch._update import UpdateLimit
 from gradclip.torch._values import rate_of
 
 
@@ -16,6 +18,8 @@ class Step:
     def __init__(self, source: Source, ledger: Ledger, applier: Applier) -> None:
         self.source, self.ledger, self.applier = source, ledger, applier
         source.bind(ledger)
+        rule = update_rule(ledger.rules)
+        self.update = None if rule is None else UpdateLimit(rule, source, ledger)
 
     def take(self, loss_scale: Any = None, found_inf: Any = None) -> bool:
         """Clip, and say whether the host must leave the update out.
@@ -48,7 +52,10 @@ class Step:
                 ledger, backlog, backend, present, loss_scale, found_inf, largest
             )
             applier.apply_on_device(backend, *decision)
-            backlog.settle(wait=False)
+            if self.update is None:
+                backlog.settle(wait=False)
+            else:
+                self.update.hold(ledger.report, skipped=False)  # type: ignore[arg-type]
             return False
         if result is None:  # the scaler found an overflow, which is no step at all
             return True
@@ -61,6 +68,9 @@ class Step:
         elif result.scale is not None:
             applier.scale(backend, result.scale)
 
-        # Report.
-        ledger.announce(report)
+        # Report. Under `UpdateNorm` that waits for the optimizer's update.
+        if self.update is None:
+            ledger.announce(report)
+        else:
+            self.update.hold(report, skipped)
         return skipped

@@ -2,7 +2,7 @@
 
 hook         finds that moment in one optimizer      wrappers  and in one that wraps another
 snapshot     takes back a step that had begun        methods   intercepts a method
-checkpoints  keeps the state in the optimizer's
+checkpoints  keeps the state in the optimizer's      update    encloses a step for UpdateNorm
 """
 
 import weakref
@@ -15,10 +15,12 @@ from torch.optim import Optimizer
 from gradclip._core.ledger import Ledger
 from gradclip._core.options import MAX_SKIPS, Guard, LogPath, NonFinite
 from gradclip._core.report import Report
+from gradclip._core.update import refuse_update
 from gradclip._rules.text import Rules, describe
 from gradclip.torch._appliers import Applier, ByHand, Fold
 from gradclip.torch._attach.checkpoints import Checkpoints
 from gradclip.torch._attach.hook import StepHook
+from gradclip.torch._attach.update import UpdateHook
 from gradclip.torch._attach.wrappers import WrapperHook
 from gradclip.torch._clipper import Clipper
 from gradclip.torch._combine import Combined
@@ -106,6 +108,7 @@ class AttachedClipper(Clipper):
                 "This clipper is attached, so optimizer.step() already clips. Remove the call to "
                 "clip(), or clip by hand with Clipper(params, rules) in place of attach()."
             )
+        refuse_update(self._ledger.rules)
         return super().clip()
 
     def detach(self) -> None:
@@ -132,10 +135,12 @@ class AttachedClipper(Clipper):
         recorder = Recorder(model, inner, self._ledger, self._explain) if explains else None
         fold = Fold(self._source) if len(layers) == 1 and Fold.suits(inner) else None
         applier = fold or Applier()
+        update = step.update and UpdateHook(layers, step.update, applier.finish)
+        finish = update.finish if update else applier.finish
         if len(layers) == 1:
-            hook: StepHook | WrapperHook = StepHook(inner, step.take, applier.finish, fold)
+            hook: StepHook | WrapperHook = StepHook(inner, step.take, finish, fold)
         else:
-            hook = WrapperHook(layers, self._ledger, step.take, applier.finish)
+            hook = WrapperHook(layers, self._ledger, step.take, finish)
         checkpoints = Checkpoints(layers, self)
         if resume:  # a checkpoint may have been loaded first
             checkpoints.resume()
@@ -144,6 +149,7 @@ class AttachedClipper(Clipper):
             self._undo += layer._refuse_lone_steps() if isinstance(layer, Combined) else []
         self._undo += [
             *hook.install(),
+            *(update.install() if update else []),
             *checkpoints.install(),
             *(recorder.install() if recorder else []),
         ]

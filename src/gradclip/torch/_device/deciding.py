@@ -45,7 +45,7 @@ def decide_and_wait(
         *found, scale, overflowed = Transfer(numbers, xp.device).open()
         return None if overflowed else ledger.decide(KnownNorms(found), scale)
 
-    limits = _limits(ledger, xp)
+    limits = ledger.limits = _limits(ledger, xp)
     result = plan.run(xp, backend, ledger.state, limits, _scalar(xp, loss_scale), gated=True)
     numbers = [*result.outcome, *(result.scale or (1.0, 1.0)), found_inf]
     *outcome, factor, root, overflowed = Transfer(numbers, xp.device).open()
@@ -68,6 +68,7 @@ def decide_without_waiting(
         _prepare_capture(ledger, backlog, xp)
     backlog.settle(wait=False)
     limits, scale = _limits(ledger, xp), _scalar(xp, loss_scale)
+    ledger.limits = limits
     if short_paths.suits_device(plan, xp, limits):
         step = short_paths.step_on_device(plan, backend, ledger.state, limits[0], scale, largest)
     else:

@@ -20,6 +20,7 @@ from gradclip.torch._device.namespace import to_numpy
 from gradclip.torch._device.traits import has_values, is_capturing, is_wrapper, move
 from gradclip.torch._sharded import is_distributed
 
+_CUDA = torch.device("cuda")
 _FORMATS = {torch.bool: "?", torch.int64: "i8", torch.float32: "f4", torch.float64: "f8"}
 
 
@@ -102,22 +103,47 @@ class LateReport(Report):
             self._read = context, outcome(numbers), present
             if self.overflowed and before is not None:
                 self._read = before._context, before._outcome, before._present
+                self._update = before._updated()
             self.void = self.overflowed and getattr(before, "void", before is None)
             self._before = None
             if not self._captured:
                 del self.transfer  # pinned memory is scarce, and users keep Reports
         return self._read
 
+    def _updated(self) -> Any:
+        self.fetch()
+        return super()._updated()
+
     _context = property(lambda self: self.fetch()[0])
     _outcome = property(lambda self: self.fetch()[1])
     _present = property(lambda self: self.fetch()[2])
+
+
+class LateUpdate:
+    """The core's `Update`, on its way. Reading a field waits for it."""
+
+    def __init__(self, update: Sequence[Array]) -> None:
+        device = update[0].device
+        self._transfer: Any = Transfer(update, device)
+        self._captured, self._read = is_capturing(device), None
+        if not self._captured and self._transfer.has_values():
+            self._transfer.send()
+
+    def has_arrived(self) -> bool:
+        return self._read is not None or self._transfer.has_arrived()
+
+    def __getitem__(self, field: int) -> Array:
+        read = self._read or self._transfer.open()
+        if not self._captured:
+            self._read, self._transfer = read, None  # type: ignore[assignment]
+        return read[field]
 
 
 class Backlog:
     """A ledger's steps that have not yet been announced, oldest first. `owner`'s end drains it."""
 
     def __init__(self, ledger: Ledger, owner: object) -> None:
-        self.reports: deque[LateReport] = deque()
+        self.reports: deque[Report] = deque()  # a plain Report is here for its update
         self.in_graphs: list[State] = []  # a CUDA graph writes to these for good
         self._ledger, self._process = ledger, os.getpid()
         ledger.backlog = self
@@ -125,19 +151,18 @@ class Backlog:
 
     def unconfirmed(self) -> int:
         """How many of the ledger's steps may yet turn out to be a loss scaler's overflows."""
-        return sum(report.may_overflow for report in self.reports)
+        return sum(getattr(report, "may_overflow", False) for report in self.reports)
 
     def settle(self, *, wait: bool) -> None:
         """Announce the steps whose numbers have arrived, or all."""
         ledger, counted = self._ledger, []
         # Even asking whether an earlier step's numbers have arrived would spoil a capture.
-        if not self.reports or (not wait and is_capturing(ledger.xp.device)):  # type: ignore[attr-defined]
+        if not self.reports or (not wait and is_capturing(getattr(ledger.xp, "device", _CUDA))):
             return
         wait = wait or self._may_raise()
-        while self.reports and (wait or self.reports[0].has_arrived()):
+        while self.reports and (wait or _has_arrived(self.reports[0])):
             report = self.reports.popleft()
-            report.fetch()
-            if not report.overflowed:
+            if not (isinstance(report, LateReport) and report.fetch() and report.overflowed):
                 counted.append(report)
             elif ledger.steps is not None:
                 ledger.steps -= 1
@@ -153,7 +178,12 @@ class Backlog:
     def _close(self) -> None:
         if os.getpid() != self._process:  # a forked child cannot reach the device
             return
-        if is_capturing(torch.device("cuda")):  # garbage collection must not spoil a capture
+        if is_capturing(_CUDA):  # garbage collection must not spoil a capture
             atexit.register(self._close)
         else:
             self.settle(wait=True)
+
+
+def _has_arrived(report: Report) -> bool:
+    parts = report, getattr(report, "_update", None)
+    return all(part.has_arrived() for part in parts if isinstance(part, (LateReport, LateUpdate)))
