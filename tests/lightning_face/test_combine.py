@@ -29,7 +29,7 @@ def test_combined_optimizers_train_and_resume_as_in_a_plain_loop(tmp_path):
     for epochs, path in [(1, None), (2, tmp_path / "run.ckpt")]:
         quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
         trainer = lightning.Trainer(max_epochs=epochs, callbacks=ClipCallback(AutoClip()), **quiet)
-        trainer.fit(model := Module(), batches, ckpt_path=path)
+        trainer.fit(model := Module(), torch.utils.data.DataLoader(batches, None), ckpt_path=path)
         trainer.save_checkpoint(tmp_path / "run.ckpt")
     wanted = Module()
     attach(optimizer := wanted.configure_optimizers(), AutoClip())
