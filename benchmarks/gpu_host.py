@@ -5,7 +5,7 @@ compiles its kernels and runs its own launcher, down to the call into the CUDA d
 """
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.autograd.graph import increment_version
 from triton.backends.compiler import GPUTarget
 
 from gradclip import GlobalNorm
-from gradclip.torch import Clipper, _engines, clip_grad_norm_
+from gradclip.torch import Clipper, _engines, attach, clip_grad_norm_
 from gradclip.torch._device import triton as triton_engine
 from gradclip.torch._device.traits import TRAITS
 
@@ -62,11 +62,12 @@ def stub_torch() -> None:
 
     torch._foreach_norm = norms
     torch._foreach_mul_ = lambda tensors, _: increment_version(tensors)
+    torch._fused_sgd_ = lambda *_, **__: None
     TRAITS["cpu"] = TRAITS["cuda"]
     _engines.try_native = lambda *_: None
 
 
-def rows(count: int, seconds: float) -> list[list[str]]:
+def rows(count: int, seconds: float) -> Iterator[tuple[object, ...]]:
     params = [torch.nn.Parameter(torch.zeros(4)) for _ in range(count)]
     buffers = [torch.ones(4) for _ in range(2 * count)]
     order = torch.Generator().manual_seed(0)
@@ -86,17 +87,16 @@ def rows(count: int, seconds: float) -> list[list[str]]:
     for engine in ENGINES:
         calls[f"`clip_grad_norm_`, {engine}"] = lambda engine=engine: dropin(engine)
         calls[f"`Clipper`, {engine}"] = Clipper(params, GlobalNorm(1.0), engine=engine).clip
+        optimizer = torch.optim.SGD(params, fused=True)
+        attach(optimizer, GlobalNorm(1.0), engine=engine)
+        calls[f"`attach`, {engine}"] = optimizer.step
+    calls["step"] = torch.optim.SGD(params, fused=True).step
     move()
-    found = [interleave(calls, before=before, seconds=seconds) for before in (None, move)]
-    return [
-        [
-            name,
-            count,
-            *(duration(t[name]) for t in found),
-            *(f"{t[name] / t['torch']:.2f}" for t in found),
-        ]
-        for name in calls
-    ]
+    runs = [interleave(calls, before=before, seconds=seconds) for before in (None, move)]
+    for name in list(calls)[:-1]:  # of an attached step, what clipping adds
+        times = [run[name] - run["step"] * ("attach" in name) for run in runs]
+        ratios = [f"{time / run['torch']:.2f}" for time, run in zip(times, runs, strict=True)]
+        yield name, count, *map(duration, times), *ratios
 
 
 def main() -> None:

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
+#include <utility>
 
 namespace nb = nanobind;
 
@@ -114,12 +116,11 @@ bool is_addressable(const DLTensor& tensor) {
 // The tensors of one device and dtype.
 struct Group {
     DLTensor first;
-    nb::list positions, tensors;
     std::vector<int64_t> rows, addresses;
 
     bool takes(const DLTensor& tensor) const {
         return tensor.device_type == first.device_type && tensor.device_id == first.device_id &&
-               tensor.code == first.code && tensor.bits == first.bits;
+               tensor.code == first.code && tensor.bits == first.bits && tensor.lanes == 1;
     }
 
     void add_row(size_t position, int64_t length, int64_t address) {
@@ -133,8 +134,19 @@ nb::bytes as_bytes(const std::vector<int64_t>& values) {
     return nb::bytes(values.data(), values.size() * sizeof(int64_t));
 }
 
+// Sorts by radix, since addresses come in no order, and std::sort would miss half its branches.
 bool any_overlap(std::vector<std::pair<int64_t, int64_t>>& extents) {
-    std::sort(extents.begin(), extents.end(), [](auto a, auto b) { return a.first < b.first; });
+    uint64_t differing = 0;
+    for (auto extent : extents) differing |= extent.first ^ extents[0].first;
+    auto sorted = extents;
+    for (int shift = 0; shift < 64 && differing >> shift; shift += 8) {
+        shift += __builtin_ctzll(differing >> shift);
+        uint32_t starts[257] = {};
+        for (auto extent : extents) ++starts[(uint64_t(extent.first) >> shift & 255) + 1];
+        std::partial_sum(starts, starts + 257, starts);
+        for (auto extent : extents) sorted[starts[uint64_t(extent.first) >> shift & 255]++] = extent;
+        extents.swap(sorted);
+    }
     auto overlap = [](auto a, auto b) { return b.first < a.second; };
     return std::adjacent_find(extents.begin(), extents.end(), overlap) != extents.end();
 }
@@ -191,31 +203,39 @@ nb::object locate(nb::list items) {
         }
         if (Py_TYPE(item.ptr()) != last_class) api = exchange_api(last_class = Py_TYPE(item.ptr()));
         DLTensor tensor;
-        if (!api || api->describe(item.ptr(), &tensor) != 0 || !is_addressable(tensor)) {
+        if (!api || api->describe(item.ptr(), &tensor) != 0) {
             PyErr_Clear();
             return nb::none();
         }
+        auto group = groups.begin();
+        while (group != groups.end() && !group->takes(tensor)) ++group;
+        if (group == groups.end() && !is_addressable(tensor)) return nb::none();
         const int64_t length = dense_length(tensor);
         if (length == 0) {
             missing.push_back(i);
             continue;
         }
         if (length < 0 || !tensor.data) return nb::none();
-        auto group = groups.begin();
-        while (group != groups.end() && !group->takes(tensor)) ++group;
-        if (group == groups.end()) group = groups.insert(group, Group{tensor, {}, {}, {}, {}});
+        if (group == groups.end()) group = groups.insert(group, Group{tensor, {}, {}});
         const int64_t address = reinterpret_cast<intptr_t>(tensor.data + tensor.byte_offset);
-        group->positions.append(i);
-        group->tensors.append(item);
         group->add_row(i, length, address);
         extents.emplace_back(address, address + length * (tensor.bits / 8));
     }
     if (groups.empty()) return nb::none();
-    for (size_t position : missing) groups[0].add_row(position, 0, 0);
     nb::list found;
-    for (const Group& group : groups)
-        found.append(nb::make_tuple(group.positions, group.tensors, as_bytes(group.rows),
-                                    as_bytes(group.addresses)));
+    for (Group& group : groups) {
+        const size_t count = group.addresses.size();
+        nb::object positions = nb::steal(PyList_New(count)), tensors = nb::steal(PyList_New(count));
+        if (!positions || !tensors) throw nb::python_error();
+        for (size_t k = 0; k < count; ++k) {
+            const size_t position = group.rows[2 * k];
+            PyList_SET_ITEM(positions.ptr(), k, nb::int_(position).release().ptr());
+            PyList_SET_ITEM(tensors.ptr(), k, nb::object(items[position]).release().ptr());
+        }
+        for (size_t position : std::exchange(missing, {})) group.add_row(position, 0, 0);
+        found.append(
+            nb::make_tuple(positions, tensors, as_bytes(group.rows), as_bytes(group.addresses)));
+    }
     return nb::make_tuple(found, any_overlap(extents));
 }
 

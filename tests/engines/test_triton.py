@@ -123,6 +123,20 @@ def test_each_norm_lands_at_its_position(target, small_chunks, monkeypatch, nati
         assert (total.item(), multiplier.item()) == (pytest.approx(334**0.5, rel=1e-12), 1)
 
 
+@pytest.mark.parametrize("overlap", [0, 1])
+def test_one_shared_element_among_many_tensors_is_found(target, overlap):
+    buffer = torch.zeros(1 << 20, device=target.device)
+    grads = [buffer[k << 10 : (k + 1) << 10] for k in np.random.default_rng(0).permutation(1000)]
+    grads.insert(500, buffer[(1000 << 10) - overlap :])
+    assert triton.TritonGradients(grads, None)._groups.is_aliased() == overlap
+
+
+def test_a_negative_view_is_scaled_and_clamped_as_it_reads(target):
+    param = target.parameter(torch._neg_view(target.tensor([6, -8])))
+    Clipper([param], [GlobalNorm(5), Value(low=-1)], engine="triton").clip()
+    assert on_host(param.grad).tolist() == [-1, 4]
+
+
 @pytest.mark.skipif(ON_GPU, reason="a GPU chooses the order itself")
 def test_the_order_of_the_programs_changes_no_bit(target, small_chunks, monkeypatch):
     from triton.runtime.interpreter import interpreter_builder as builder

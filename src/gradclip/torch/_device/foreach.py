@@ -27,10 +27,11 @@ _MOST_PLAIN_ORDER = 6  # up to here, float64 holds the power of every float32
 
 
 class ForeachGradients(Backend):
+    _minds_signs = True
     _marks: Sequence[int] | None = None
 
     def __init__(self, grads: Sequence[Tensor | None], params: Sequence[Tensor] | None) -> None:
-        self._groups = Groups(grads, params)
+        self._groups = Groups(grads, params, self._minds_signs)
         devices = [group.device for group in self._groups.for_reading()]
         devices = devices or [t.device for t in (*grads, *(params or ())) if t is not None]
         away = [device for device in devices if device != _CPU]
@@ -126,16 +127,13 @@ class ForeachGradients(Backend):
         if write is _nothing:
             return
         with torch.no_grad():
-            for group in self._scaled_groups(write):
+            for group in self._groups.for_writing(write, linear=True):
                 if marks is None:
                     self._scale(group, first, second)
                     continue
                 for part in group.split(marks.__getitem__):
                     self._scale(part, *(x.select(0, part.positions[0]) for x in (first, second)))
             self._groups.commit()
-
-    def _scaled_groups(self, write: Write | None) -> list[Group]:
-        return self._groups.for_writing(write, linear=True)
 
     def _scale(self, group: Group, first: Array, second: Array) -> None:
         for factor in _factors(group.dtype, first, second):

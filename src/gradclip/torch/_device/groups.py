@@ -50,7 +50,10 @@ class Group(NamedTuple):
 class Groups:
     """The gradients of one step. Those that are missing or empty are in no group."""
 
-    def __init__(self, grads: Sequence[Tensor | None], params: Sequence[Tensor] | None) -> None:
+    def __init__(
+        self, grads: Sequence[Tensor | None], params: Sequence[Tensor] | None, signs: bool = True
+    ) -> None:
+        self._signs = signs  # without, a negative view may be listed as any other tensor
         self.grads: list[Any] = list(grads)
         self.params = params
         self._odd: set[int] = set()  # these are read through a view or a copy
@@ -122,7 +125,7 @@ class Groups:
         """The groups from one native call, unless a gradient needs a closer look."""
         ordinary = runtime.native and runtime.classes(self.grads) <= _ORDINARY
         found = ordinary and runtime.native.locate(self.grads)
-        if not found or any(any(map(Tensor.is_neg, group[1])) for group in found[0]):
+        if not found or (self._signs and any(any(map(Tensor.is_neg, x[1])) for x in found[0])):
             return None
         self._sharing = None if found[1] else []
         return [Group(group[1][0].device, group[1][0].dtype, True, *group) for group in found[0]]

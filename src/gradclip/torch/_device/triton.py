@@ -15,12 +15,11 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from gradclip._core.backend import Units
-from gradclip._kernels import runtime
 from gradclip._rules.namespace import Array
 from gradclip.torch._device import kernels
 from gradclip.torch._device.foreach import ForeachGradients
-from gradclip.torch._device.groups import Group, Groups, Write
-from gradclip.torch._device.tables import chunk_table, unit_layout, unit_table
+from gradclip.torch._device.groups import Group, Groups
+from gradclip.torch._device.tables import Table, chunk_table, unit_layout, unit_table
 from gradclip.torch._device.traits import move, upload
 
 # Not tuned on a GPU: `benchmarks/gpu.py --tune` tries others. A thread loads 64 bytes of float32.
@@ -52,9 +51,12 @@ def check_machine() -> None:
 
 
 class TritonGradients(ForeachGradients):
+    _minds_signs = False  # only a clamp can tell a negative view from the numbers that it stores
+
     def __init__(self, grads: Sequence[Tensor | None], params: Sequence[Tensor] | None) -> None:
         super().__init__(grads, params)
         self._norm_of: Tensor | None = None  # the total of which `_norm` is the drop-ins' form
+        self._last: tuple[Any, Any] = None, None
         for group in self._groups.for_reading():
             _check(group)
 
@@ -97,7 +99,7 @@ class TritonGradients(ForeachGradients):
             into = results, self._norm
             if not (here := filled or group.device == home):
                 into = tuple(torch.zeros_like(x, device=group.device) for x in into)
-            table, addresses = chunk_table(group, CHUNK)
+            table, addresses = self._table(group)
             rows = table.length if group is groups[-1] else 0
             arguments = table.rows, table.owners, addresses, table.partials, *into, rows, count
             sizes = _TYPES[group.dtype], 0 if p == math.inf else p, CHUNK, BLOCK, JOIN
@@ -113,20 +115,25 @@ class TritonGradients(ForeachGradients):
             return False
         kind = kernels.GATED if gated else kernels.SHRINK
         for group in self._groups.for_reading():
-            _write(group, kind, total, multiplier, limit=limit)
+            self._write(group, kind, total, multiplier, limit=limit)
         return True
 
-    def share_factors(self, marks: Sequence[int]) -> None:
-        pass  # one launch takes any factors
-
-    def _scaled_groups(self, write: Write | None) -> list[Group]:
+    def scale(self, first: Array, second: Array) -> None:
+        if self._groups.is_aliased():
+            return super().scale(first, second)
         # The kernel passes over a factor of 1, so one table serves whichever tensors are clipped.
-        return super()._scaled_groups(write if self._groups.is_aliased() else None)
+        if not (isinstance(first, float) and first == second == 1):
+            for group in self._groups.for_reading():
+                self._write(group, kernels.SCALE, first, second)
 
     def _scale(self, group: Group, first: Array, second: Array) -> None:
         if not group.plain:
             return super()._scale(group, first, second)
-        return _write(group, kernels.SCALE, first, second)
+        return self._write(group, kernels.SCALE, first, second)
+
+    def clamp(self, *arguments: Any, **options: Any) -> Array:
+        self._groups = Groups(self._groups.grads, self._groups.params)
+        return super().clamp(*arguments, **options)
 
     def _clamp(self, group: Group, low: Array, high: Array, measure: bool) -> Tensor | None:
         if not group.plain:
@@ -134,13 +141,28 @@ class TritonGradients(ForeachGradients):
         if not isinstance(low, Tensor):  # torch rounds the bounds to the dtype
             low, high = (self.xp.constant(float(x), group.dtype) for x in (low, high))
         flag = (torch.zeros if measure else torch.empty)((), dtype=torch.int8, device=group.device)
-        _write(group, kernels.CLAMP, low, high, flag)
+        self._write(group, kernels.CLAMP, low, high, flag)
         return flag.view(torch.bool) if measure else None
 
     def _zero_nonfinite(self, group: Group) -> None:
         if not group.plain:
             return super()._zero_nonfinite(group)
-        return _write(group, kernels.ZERO, 0.0, 0.0)
+        return self._write(group, kernels.ZERO, 0.0, 0.0)
+
+    def _write(self, group: Group, kind: Any, *operands: Array, limit: float = 0.0) -> None:
+        """A number travels as an argument of the kernel, and all else in the device's memory."""
+        (table, addresses), (x, y, flag) = self._table(group), (*operands, None)[:3]
+        (first, a), (second, b) = _operand(x, group.device), _operand(y, group.device)
+        arguments = table.rows, table.owners, addresses, first, second, flag, a, b, limit
+        axes = 0 if first is None else first.ndim, 0 if second is None else second.ndim
+        sizes = _TYPES[group.dtype], kind.value, *axes, CHUNK, BLOCK
+        launch(kernels.write_chunks, table.programs, arguments, sizes)
+        increment_version(group.tensors)
+
+    def _table(self, group: Group) -> tuple[Table, Tensor]:
+        if group is not self._last[0]:  # most often, the group just read is the one to write
+            self._last = group, chunk_table(group, CHUNK)
+        return self._last[1]
 
     # AGC
 
@@ -192,19 +214,6 @@ def launch(kernel: Any, programs: int, arguments: Sequence[Any], sizes: Sequence
             _compiled[key] = kernel[(programs,)](*arguments, *sizes, **options)
 
 
-def _write(
-    group: Group, kind: Any, first: Array, second: Array, flag: Any = None, limit: float = 0.0
-) -> None:
-    """A number travels as an argument of the kernel, and anything else in the device's memory."""
-    table, addresses = chunk_table(group, CHUNK)
-    (first, a), (second, b) = _operand(first, group.device), _operand(second, group.device)
-    arguments = table.rows, table.owners, addresses, first, second, flag, a, b, limit
-    axes = 0 if first is None else first.ndim, 0 if second is None else second.ndim
-    sizes = _TYPES[group.dtype], kind.value, *axes, CHUNK, BLOCK
-    launch(kernels.write_chunks, table.programs, arguments, sizes)
-    increment_version(group.tensors)
-
-
 def _walk_units(group: Group, rows: dict[int, tuple[int, ...]], *operands: Tensor | None) -> None:
     table, addresses = unit_table(group, [rows[i] for i in group.positions])
     arguments = table.rows, table.owners, addresses, *operands
@@ -230,7 +239,7 @@ def _without_gaps(group: Group) -> Group:
 
 
 def _check(group: Group) -> None:
-    kinds = runtime.classes(group.tensors) - {Tensor, torch.nn.Parameter}
+    kinds = set() if group.rows else {*map(type, group.tensors)} - {Tensor, torch.nn.Parameter}
     if kinds or group.device.type != KERNEL_DEVICE:
         found = f"is a {kinds.pop().__name__}" if kinds else f"is on {group.device}"
         raise RuntimeError(
