@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import time
 import warnings
 from collections.abc import Callable
 
@@ -17,30 +18,32 @@ from gradclip.torch import attach
 class Run:
     """A rate of 0 does the same work, and keeps every step on the same weights."""
 
-    def __init__(self, examples: int, tokens: int, own_loss: bool) -> None:
+    def __init__(self, options: argparse.Namespace) -> None:
         self.model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0, fused=True)
-        self.text = torch.randint(self.model.config.vocab_size, (examples, tokens))
-        self.own_loss, self.clipper = own_loss, None
+        self.text = torch.randint(self.model.config.vocab_size, (options.examples, options.tokens))
+        self.options, self.clipper = options, attach(self.optimizer, [])
+        self.step()
 
     def attach(self, explain: bool) -> None:
-        if self.clipper is not None:
-            self.clipper.detach()
+        self.clipper.detach()
         self.clipper = attach(self.optimizer, GlobalNorm(1.0), model=self.model, explain=explain)
+
+    def loss(self) -> torch.Tensor:
+        if self.options.loss == "model":
+            return self.model(self.text, labels=self.text, use_cache=False).loss
+        logits = self.model(self.text, use_cache=False).logits  # its gradient has to be kept
+        return F.cross_entropy(logits.flatten(0, 1), self.text.roll(-1, 1).flatten())
 
     def step(self, times: float = 1.0) -> None:
         self.optimizer.zero_grad()
-        if self.own_loss:
-            logits = self.model(self.text[:, :-1], use_cache=False).logits
-            loss = F.cross_entropy(logits.flatten(0, 1), self.text[:, 1:].flatten())
-            del logits
-        else:
-            loss = self.model(self.text, labels=self.text, use_cache=False).loss
-        (loss * times).backward()
+        for _ in range(self.options.micro_batches):
+            (self.loss() * times).backward()
         self.optimizer.step()
 
-    def peak_bytes(self) -> int:
+    def peak_bytes(self, explain: bool) -> int:
         """The weights and the optimizer's state, and the most that a step allocates at once."""
+        self.attach(explain)
         self.optimizer.zero_grad()
         with torch.profiler.profile(profile_memory=True) as profile:
             self.step()
@@ -49,41 +52,52 @@ class Run:
         return 3 * sum(p.nbytes for p in self.model.parameters()) + int(sizes.cumsum(0).max())
 
 
-def once(call: Callable[[], object]) -> float:
-    return interleave({"": call}, seconds=0, least_rounds=1)[""]
+def seconds_of(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
 
 
-def row(run: Run, rounds: int) -> list[str]:
-    steps = dict.fromkeys(["off", "on"], run.step)
+def healthy(run: Run) -> list[list[str]]:
     prepare = {"off": lambda: run.attach(False), "on": lambda: run.attach(True)}
-    times = interleave(steps, prepare=prepare, seconds=0, least_rounds=rounds)
-    memory = []
-    for explain in (False, True):
-        run.attach(explain)
-        memory.append(run.peak_bytes())
-    run.step()
-    spike = once(lambda: run.step(100))
+    steps = dict.fromkeys(prepare, run.step)
+    times = interleave(steps, prepare=prepare, seconds=run.options.seconds, least_rounds=3)
+    return [
+        [f"A healthy step of {duration(times['off'])}", f"{times['on'] / times['off'] - 1:+.1%}"]
+    ]
+
+
+def memory(run: Run) -> list[list[str]]:
+    off, on = run.peak_bytes(False), run.peak_bytes(True)
+    return [[f"Its peak memory of {off / 1e9:.2f} GB", f"{on / off - 1:+.1%}"]]
+
+
+def bad(run: Run) -> list[list[str]]:
+    run.attach(True)
+    step = min(seconds_of(run.step) for _ in range(2))
+    spike = seconds_of(lambda: run.step(100))
     assert run.clipper.report.explanation.cause == "none"
-    run.model.transformer.h[0].mlp.act.register_forward_hook(lambda _, x, y: y * math.nan)
-    nan = once(run.step)
+    with run.model.transformer.h[0].mlp.act.register_forward_hook(lambda _, x, y: y * math.nan):
+        nan = seconds_of(run.step)
     assert run.clipper.report.explanation.operation == "mul"
-    costs = [f"{bad / times['off'] - 1:.1f} steps" for bad in (nan, spike)]
-    more = [f"{times['on'] / times['off'] - 1:+.1%}", f"{memory[1] / memory[0] - 1:+.1%}"]
-    return ["The loop's" if run.own_loss else "The model's", duration(times["off"]), *more, *costs]
+    costs = {"Explaining a NaN": nan, "Explaining a spike": spike}
+    return [[title, f"{cost / step - 1:.1f} steps"] for title, cost in costs.items()]
 
 
 def main() -> None:
+    parts = {part.__name__: part for part in (healthy, memory, bad)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--examples", type=int, default=8)
-    parser.add_argument("--tokens", type=int, default=16, help="in each example")
-    parser.add_argument("--rounds", type=int, default=8)
-    parser.add_argument("--loss", choices=["model", "loop"], nargs="+", default=["model", "loop"])
-    args = parser.parse_args()
+    parser.add_argument("--examples", type=int, default=8, help="in a micro-batch")
+    parser.add_argument("--tokens", type=int, default=16, help="in an example")
+    parser.add_argument("--micro-batches", type=int, default=1)
+    parser.add_argument("--loss", choices=["model", "loop"], default="loop", help="whose it is")
+    parser.add_argument("--seconds", type=float, default=20.0, help="of healthy steps")
+    parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
+    options = parser.parse_args()
     warnings.simplefilter("ignore", RuntimeWarning)
     torch.manual_seed(0)
-    rows = [row(Run(args.examples, args.tokens, x == "loop"), args.rounds) for x in args.loss]
-    header = ["Loss", "Step", "Healthy: time", "Memory", "Explaining NaN", "A spike"]
-    print_table(header, rows)
+    run = Run(options)
+    print_table(["distilgpt2", "Cost"], [row for x in options.only for row in parts[x](run)])
 
 
 if __name__ == "__main__":

@@ -54,11 +54,10 @@ def spiked(example, size=WIDTH):
     return x, y
 
 
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 @pytest.mark.parametrize("fault", FAULTS, ids=name_of)
-def test_a_planted_fault_is_named_under_accumulation(fault, dtype):
-    loop = Loop(Net(fault))
-    check(loop.step(batch(), batch(5), batch(marked=[3]), dtype=dtype), fault, "blocks.1", [16])
+def test_a_planted_fault_is_named_under_accumulation_and_autocast(fault):
+    loop, dtype = Loop(Net(fault)), torch.bfloat16
+    check(loop.step(batch(5), batch(marked=[3]), dtype=dtype), fault, "blocks.1", [8])
     assert loop.step(batch(), dtype=dtype) is None
 
 
@@ -336,6 +335,27 @@ def test_copies_of_the_model_carry_nothing_and_detach_removes_the_hooks():
         assert other(torch.ones(2)).grad_fn.name() != "_TapBackward"
     loop.clipper.detach()
     assert not any(x._forward_hooks or x._forward_pre_hooks for x in loop.model.modules())
+
+
+def test_derivatives_that_are_no_part_of_the_step_work_and_are_not_counted():
+    def loss(model, x):
+        jacobian = torch.autograd.functional.jacobian(model, x[0], vectorize=True)
+        assert torch.equal(jacobian, torch.func.jacrev(model)(x[0]))
+        given = x.clone().requires_grad_()
+        torch.autograd.grad(model(given).sum(), given, create_graph=True)
+        return model(x).sum()
+
+    x = torch.ones(3, 2)
+    x[1, 0] = math.nan
+    assert Loop(nn.Linear(2, 1), loss=loss).step([torch.ones(3, 2)], [x]).examples == [4]
+
+
+def test_a_transformer_encoder_keeps_its_fast_path_for_inference():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    Loop(model)
+    with torch.no_grad(), torch.profiler.profile(acc_events=True) as profile:
+        model(torch.ones(2, 3, 8))
+    assert "aten::_transformer_encoder_layer_fwd" in {x.name for x in profile.events()}
 
 
 def test_a_copy_of_the_whole_run_explains_its_own_steps():

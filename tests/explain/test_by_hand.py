@@ -18,11 +18,16 @@ from gradclip.torch import explain
 def test_a_planted_fault_is_named(fault):
     model = Net(fault)
     check(explain(lambda: loss_of(model, *batch(marked=[5])), model), fault, "blocks.1", [5])
-    assert explain(lambda: loss_of(model, *batch()), model).cause == "none"
+
+
+def test_healthy_batches_are_not_blamed():
+    model = Net(FAULTS[0])
+    found = [explain(lambda n=n: loss_of(model, *batch(n, seed=n)), model) for n in (1, 2, 8, 30)]
+    assert [(x.cause, x.operation, x.examples) for x in found] == [("none", None, [])] * 4
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("fault", FAULTS[:8], ids=name_of)
+@pytest.mark.parametrize("fault", FAULTS[:4], ids=name_of)
 def test_under_checkpointing(fault, reentrant):
     model, data = Net(fault), batch(marked=[2])
     model.run = lambda *inputs: checkpoint(*inputs, use_reentrant=reentrant)

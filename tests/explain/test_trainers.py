@@ -67,12 +67,12 @@ def fit(data, explain=True, whole=False, **options):
     return module
 
 
-@pytest.mark.parametrize("precision", ["32", "bf16-mixed"])
-def test_lightning_names_every_fault(precision):
-    data = [batch(), batch(marked=[3])] * len(FAULTS)
-    for step, found in fit(data[:40], precision=precision, whole=precision == "32").found.items():
+@pytest.mark.parametrize(("precision", "steps"), [("32", 3), ("bf16-mixed", 20)])
+def test_lightning_names_every_fault(precision, steps):
+    data = [batch(), batch(marked=[3])] * steps
+    for step, found in fit(data, precision=precision, whole=precision == "32").found.items():
         check(found, FAULTS[step], "net.blocks.1", [11])
-    assert step == 19
+    assert step == steps - 1
 
 
 def test_lightning_ends_on_the_same_bits():

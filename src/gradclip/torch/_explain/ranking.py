@@ -1,5 +1,6 @@
 """Which examples make most of a finite gradient."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from gradclip._core.spikes import SPIKE
 from gradclip.torch._dropins import get_total_norm
 from gradclip.torch._explain.batch import Batch
 from gradclip.torch._per_example.ranking import example_norms as per_example_norms
 
 _SUSPECTS = 16
+_FAR = 10  # times the median. Healthy examples of a small regression often reach 5.
 
 
 def gradients(outputs: list[Tensor], inputs: list[Tensor], seeds: Any) -> Sequence[Tensor | None]:
@@ -69,20 +72,21 @@ def _direct(ends: list[Tensor], outputs: Any, seeds: Any) -> list[tuple[Tensor, 
     return [(end, grad) for end, grad in found if grad.any()]
 
 
-def standing_out(
-    norms: np.ndarray, total: float, times: float, rest: float
-) -> tuple[list[int], float]:
-    """The examples above `times` the usual one, worst first, and the worst one's ratio to it.
+def standing_out(norms: np.ndarray, total: float, spike: float | None) -> tuple[list[int], float]:
+    """The few examples that make most of the `total` norm, and the worst one's ratio to the median.
 
-    They must make most of the `total` norm, and leave the others at most the share `rest` of it.
+    `spike` is the step's norm over the usual one, if that is known.
     """
     order = np.argsort(-norms, kind="stable")
     ranked = norms[order][: np.count_nonzero(norms)]
     if len(ranked) < 2:
         return [], 1.0
-    usual = ranked[len(ranked) // 2]
-    few = np.count_nonzero((ranked > times * usual) & (ranked > ranked[0] / 100))
-    others = np.hypot.reduce(ranked[few:]) / np.hypot.reduce(ranked)
-    if ranked[:few].sum() < total / 2 or others > min(rest, 0.5):
-        return [], 1.0
-    return order[:few].tolist(), ranked[0] / usual
+    median = ranked[len(ranked) // 2]
+    few = np.count_nonzero(ranked > max(_FAR * median, ranked[0] / 100))
+    others, ratio = np.hypot.reduce(ranked[few:]) / np.hypot.reduce(ranked), ranked[0] / median
+    if spike is None:  # the median of a small batch is often low by chance
+        is_cause = ratio > _FAR * math.sqrt(16 / len(ranked))
+    else:  # without them the step must be ordinary, unless they dwarf all else
+        is_cause = others * spike < SPIKE / 2 or ratio > _FAR**2
+    is_most = few and others < 0.5 and ranked[:few].sum() > total / 2
+    return order[: few if is_cause and is_most else 0].tolist(), ratio

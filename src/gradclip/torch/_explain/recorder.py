@@ -69,7 +69,11 @@ class Recorder:
         """Return what undoes it."""
         self._ledger.first_listener = self._hear
         before, after = _Hook(self._before), _Hook(self._after)
+        encoders = [x for x in self._model.modules() if isinstance(x, nn.TransformerEncoder)]
+        fused = {id(x) for encoder in encoders for x in encoder.layers.modules()}
         for prefix, layer in named_layers(self._model):
+            if id(layer) in fused:  # a hook would take away its fast path for inference
+                continue
             self._layers[prefix[:-1]] = layer  # a wrapper gives way to what it wraps
             if id(layer) not in self._names and not isinstance(layer, _UNHOOKED):
                 self._names[id(layer)] = prefix[:-1]
@@ -212,19 +216,29 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         recorder, call, index = ctx.address
-        if grad is not None and not is_rerunning():
+        if grad is not None and _is_for_the_step(grad):
             recorder._guarded(recorder._receive, call, index, grad)
         return grad, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return tangent
 
 
 def _is_training(layer: nn.Module) -> bool:
     """Whether a call is one of a step's own forward pass, and is the layer's own `forward`."""
     redirected = getattr(layer.forward, "__name__", "") == "wrapped_forward"  # by Lightning's DDP
     recomputed = torch._C._current_graph_task_id() != -1
-    transformed = torch._C._are_functorch_transforms_active()
+    transformed = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
     return torch.is_grad_enabled() and not (
         redirected or recomputed or transformed or is_rerunning()
     )
+
+
+def _is_for_the_step(grad: Tensor) -> bool:
+    """A gradient penalty and a Jacobian run backward too, and add nothing to `.grad`."""
+    is_penalty = torch.is_grad_enabled() and not torch.autograd._is_checkpoint_valid()
+    return not (is_penalty or torch._C._functorch.is_legacy_batchedtensor(grad) or is_rerunning())
 
 
 def _holds_grad(param: Tensor) -> bool:

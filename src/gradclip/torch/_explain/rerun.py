@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradclip._core.spikes import SPIKE
 from gradclip.torch._dropins import get_total_norm
 from gradclip.torch._explain.batch import Batch, dense
 from gradclip.torch._explain.calls import Call, Step, load, mapped, tensors_in
@@ -171,14 +170,11 @@ def _verdict(micro_batches: list[list[Finding]], norm: float, step: Step | None)
     if origins:
         origin = min(origins, key=lambda x: x[0].cause == "loss")[0]
         return of_origin(origin, _examples_of(origin, origins), number)
-    norms = np.concatenate([_joined(found) for found in micro_batches])
-    if step is None:  # nothing says that the step is bad, so it takes more to stand out
-        examples, ratio = standing_out(norms, norm, 2 * SPIKE, 1.0)
-    elif not step.finite or (norm < step.norm / 2 and all(call.exact for call in step.calls)):
+    if step and (not step.finite or (norm < step.norm / 2 and all(x.exact for x in step.calls))):
         return of_cause("not-reproduced", number)
-    else:  # without the examples, the step must be no spike
-        rest = SPIKE * step.usual / step.norm if step.usual and step.norm else 1.0
-        examples, ratio = standing_out(norms, norm, SPIKE, rest)
+    norms = np.concatenate([_joined(found) for found in micro_batches])
+    spike = step.norm / step.usual if step and step.usual else None
+    examples, ratio = standing_out(norms, norm, spike)
     return of_examples(examples, ratio, number) if examples else of_cause("none", number)
 
 
