@@ -14,6 +14,7 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from gradclip._monitor import readers
+from gradclip.numpy import Clipper
 
 
 def simple(tag, value):
@@ -88,3 +89,14 @@ def test_no_framework_is_imported(write):
     command = [sys.executable, "-X", "importtime", "-m", "gradclip", "summary", path]
     lines = subprocess.run(command, capture_output=True, check=True, text=True).stderr.splitlines()
     assert not {x.rpartition("|")[2].strip() for x in lines} & {"tensorflow", "torch"}
+
+
+def test_what_a_sampling_dashboard_was_sent_gives_the_whole_runs_counts(cli, write):
+    sent = {}
+    clipper = Clipper("GlobalNorm(1)", log=lambda x, step: sent.update({step: x}), log_every=10)
+    with pytest.warns(RuntimeWarning, match="NaN"):
+        for step in range(31):
+            clipper.clip([np.array([{3: 4e5, 6: math.nan, 14: 2.0}.get(step, 0.5)])])
+    found = cli.json("summary", write("a", sent))
+    assert len(sent) < 10
+    assert [found[key] for key in ("clipped", "skipped", "max_norm")] == [2, 1, 4e5]

@@ -99,6 +99,8 @@ def fate(run: Run, row: int) -> str:
 def worst_steps(run: Run) -> list[Worst]:
     """The first steps with NaN or inf, and then the largest norms."""
     sound = np.flatnonzero(~run.nonfinite)
+    if len(sound) > _LARGEST:  # so that a long run is not sorted
+        sound = sound[run.norms[sound] >= np.partition(run.norms[sound], -_LARGEST)[-_LARGEST]]
     largest = sound[np.argsort(-run.norms[sound], kind="stable")[:_LARGEST]]
     rows = np.concatenate([np.flatnonzero(run.nonfinite)[:_BROKEN], largest])
     details = {} if run.tensors is None else {x.row: x for x in run.tensors.details(rows)}

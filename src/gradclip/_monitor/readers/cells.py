@@ -75,6 +75,8 @@ def _number(text: str, role: str, mark: str | None) -> float:
 
 def at(column: Pair, lines: np.ndarray, side: str = "on") -> np.ndarray:
     """Its number "on" each of these lines, or the nearest "before" or "after". NaN for none."""
+    if np.array_equal(column[0], lines):
+        return column[1]
     own, values = np.append(column[0], -1), np.append(column[1], np.nan)
     rows = np.searchsorted(column[0], lines + (side == "before")) - (side == "before")
     return np.where(own[rows] == lines, values[rows], np.nan) if side == "on" else values[rows]

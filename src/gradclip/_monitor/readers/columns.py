@@ -107,10 +107,10 @@ def choose(names: Sequence[str], aside: Sequence[str] | None, column: str, step:
         steps = steps[:1] or [x for x in every if is_step(x) or _LOOSE_STEP.search(words(x))]
         steps.sort(key=lambda x: x == COUNTER)
     stem, known = words(norm).removesuffix("norm"), {words(x): x for x in names}
-    beside = {end: known.get(f"{words(norm)} {end}") for end in ("after", "max")}
-    # Keras' counts for each batch run on through the epoch, so they cannot be summed.
-    ends = ("clipped", "skipped", *(() if stem.startswith("batch") else COUNTS))
-    beside |= {end: known.get(stem + end) for end in ends if beside["after"]}
+    beside = {"after": known.get(f"{words(norm)} after")}
+    # Keras' peak and counts for each batch run on through the epoch, so they are left out.
+    beside["max"] = None if stem.startswith("batch") else known.get(f"{words(norm)} max")
+    beside |= {x: known.get(stem + x) for x in ("clipped", "skipped", *COUNTS) if beside["after"]}
     series = ("loss", "lr|learning rate", "update ratio", "update clipped")
     order = _ORDER.search(words(_metric(norm)).partition("grad")[2])
     total = _LIGHTNING.fullmatch(_metric(norm))
@@ -123,7 +123,7 @@ def choose(names: Sequence[str], aside: Sequence[str] | None, column: str, step:
         next((x for x in every if _step_text(x) == "epoch"), ""),
         [_plainest(main, x) or _plainest(rest, x) for x in series],
         {end: name for end, name in beside.items() if name},
-        [x for x in every if is_limit(x) and x != norm and x != beside["max"]],
+        [x for x in every if is_limit(x) and x != norm],
         named(every, "number of skipped iterations"),
         {x[0]: x[3][1:] for x in parts},
         float(total[2] if total else order[1] or order[2] if order else 2),

@@ -30,8 +30,7 @@ def read(source: Source, sheet: Sheet, column: str, asked: Any = "", mark: Any =
     found = _numbers(source, sheet, chosen, sheet.settle_mark(chosen.norm, mark))
     written, (lines, norms) = _steps(source, sheet, chosen, found, asked)
     step = written or (lines, np.arange(len(lines), dtype=float))
-    every = at(step, lines).astype(np.int64)
-    kept = latest(every)
+    kept = latest(every := at(step, lines).astype(np.int64))
     lines, norms = lines[kept], norms[kept]
     run = Run(source.path, sheet.kind, every[kept], norms, nonfinite=~np.isfinite(norms))
     run.column, run.order, run.numbered = chosen.norm, chosen.order, not written
