@@ -142,6 +142,7 @@ def test_replay_states_its_limits_and_schedules_by_the_logged_step(cli, save, tr
         ("AdaGC()", "needs each tensor's norm"),
         ("[GlobalNorm(1), Value(1)]", "needs the elements"),
         ("AGC()", "needs the elements"),
+        ("[AutoClip(), UpdateNorm()]", "needs the optimizer's update"),
         ("GlobalNorm(1, p=1)", "needs the 1-norm"),
         ("ZClip(exclude='a')", "only= or exclude="),
         ("GlobalNorm(piecewise({0: 1}, unit='epoch'))", "needs the epoch"),
