@@ -159,6 +159,9 @@ class _Host(Namespace):
     def integer(self, x: Any) -> Array:
         return int(x)
 
+    def number(self, x: Any) -> Array:
+        return x if type(x) is float else self.array(x)
+
     def flags(self, x: bool | Sequence[bool]) -> Array:
         return x if isinstance(x, bool) else np.asarray(x, dtype=bool)
 

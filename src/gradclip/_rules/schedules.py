@@ -1,6 +1,8 @@
 """Limits that change during a run."""
 
 import sys
+import bisect
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -28,6 +30,8 @@ class Piecewise:
                 "`ReportCallback`), or use unit='step'."
             )
         now = epoch if self.unit == "epoch" else step
+        if xp.eager:
+            return self.pieces[bisect.bisect(self.pieces, (now, math.inf)) - 1][1]
         limit = xp.number(self.pieces[0][1])
         for start, value in self.pieces[1:]:
             limit = xp.where(now >= start, xp.number(value), limit)

@@ -15,7 +15,13 @@ from torch.optim import Optimizer
 
 from gradclip._core.report import NonFiniteGradientError
 from gradclip.torch._appliers import Fold
-from gradclip.torch._attach.methods import closure_of, intercept, runs_hooks, with_closure
+from gradclip.torch._attach.methods import (
+    closure_of,
+    intercept,
+    outside_compiler,
+    runs_hooks,
+    with_closure,
+)
 from gradclip.torch._attach.snapshot import Snapshot
 from gradclip.torch._introspect import is_checkpoint_probe, is_nested
 from gradclip.torch._optimizers import parameters_of
@@ -48,7 +54,7 @@ class StepHook:
         """Return what undoes it."""
         optimizer, undo = self._optimizer, []
         if self._hooked:
-            before = optimizer.register_step_pre_hook(torch.compiler.disable(self._before))
+            before = optimizer.register_step_pre_hook(outside_compiler(self._before))
             undo += [before.remove, optimizer.register_step_post_hook(self._after).remove]
             self._key = before.id
         return [*undo, intercept(optimizer, "step", self._around)]

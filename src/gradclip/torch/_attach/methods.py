@@ -5,7 +5,23 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
+
+
+def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, which would take a fifth of a small clip, only where it matters."""
+    disabled = torch.compiler.disable(function)
+    compiler = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
+
+    def call(*args: Any) -> Any:
+        return (
+            disabled(*args)
+            if torch.compiler.is_dynamo_compiling() or compiler()
+            else function(*args)
+        )
+
+    return disabled if compiler is None else call
 
 
 def runs_hooks(optimizer: Optimizer) -> bool:
