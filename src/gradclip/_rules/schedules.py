@@ -1,8 +1,8 @@
 """Limits that change during a run."""
 
-import sys
 import bisect
 import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
