@@ -79,6 +79,20 @@ WRONG = {
             clip_grad_norm_(critic.parameters(), 5.0)  # here
             optimizer.step()
     """,
+    ("no-effect", "by hand, after the step"): """
+        for x in batches():
+            optimizer.zero_grad()
+            loss_of(model, x).backward()  # here
+            optimizer.step()
+            clip_by_hand(model.parameters(), 1.0)
+    """,
+    ("no-effect", "a frozen copy"): """
+        average = network().requires_grad_(False)
+        for x in batches():
+            optimizer.zero_grad(); loss_of(model, x).backward()
+            clip_grad_norm_(average.parameters(), 1.0)  # here
+            optimizer.step()
+    """,
     ("no-effect", "a Clipper after the step"): """
         clipper = gradclip.torch.Clipper(model, gradclip.ZClip())
         for x in batches():
@@ -227,6 +241,10 @@ NOTED = {
     ("never-clipped", "a guard"): "    gradclip.torch.attach(optimizer, [])" + LOOP.format("pass"),
     ("partly-clipped", "one layer"): LOOP.format("clip_grad_norm_(model.body.parameters(), 8.0)"),
     ("partly-clipped", "one tensor"): LOOP.format("clip_grad_value_(model.body.weight, 5.0)"),
+    ("partly-clipped", "a rule with only="): (
+        "    gradclip.torch.attach(optimizer, gradclip.Value(3, only='body.*'), model=model)"
+        + LOOP.format("pass")
+    ),
     ("partly-clipped", "a second optimizer"): """
         optimizer, other = (torch.optim.SGD(x.parameters(), lr=0.01) for x in model[::2])
         gradclip.torch.attach(optimizer, gradclip.GlobalNorm(8.0))
@@ -428,6 +446,22 @@ RIGHT = {
         per_example = gradclip.torch.PerExample(model, 1.0)
         for x in batches():
             optimizer.zero_grad(); per_example.backward(model(x)[:, 0].square()); optimizer.step()
+    """,
+    "a frozen layer": """
+        model.body.requires_grad_(False)
+        for x in batches():
+            optimizer.zero_grad(); loss_of(model, x).backward()
+            clip_grad_norm_(model.body.parameters(), 8.0)
+            clip_grad_norm_(model.head.parameters(), 8.0)
+            optimizer.step()
+    """,
+    "a compiled step": """
+        @torch.compile(backend="eager")
+        def step(x):
+            optimizer.zero_grad(); loss_of(model, x).backward()
+            clip_grad_norm_(model.parameters(), 8.0)
+            optimizer.step()
+        list(map(step, batches()))
     """,
     "a checkpointed block": """
         from torch.utils.checkpoint import checkpoint

@@ -2,6 +2,8 @@
 
 import math
 import os
+import sys
+import types
 from unittest import mock
 
 import pytest
@@ -11,6 +13,9 @@ from harness import check, execute, kinds, marked, records, write
 from toy import flat
 
 import gradclip.torch
+
+# With this, TensorBoard, which Stable-Baselines3 imports, does not spend 10 s on TensorFlow.
+sys.modules["tensorboard.compat.notf"] = types.ModuleType("notf")
 
 # The test sets SPOILT to the index of a backward pass that gets a NaN, and BY_HAND to rules that
 # the script attaches in place of its library's clip. `norms` are the true ones, taken by hooks.
@@ -63,7 +68,7 @@ SCRIPTS = {
         for x in batches(8):
             optimizer.zero_grad()
             fabric.backward(loss_of(wrapped, x))
-            fabric.clip_gradients(wrapped, optimizer, None, LIMIT, error_if_nonfinite=False)  # here
+            fabric.clip_gradients(wrapped, optimizer, max_norm=LIMIT)  # here
             optimizer.step()
     """,
     "Accelerate": """

@@ -111,9 +111,6 @@ def test_own_clips_run_on_the_kernels_and_return_the_norm():
             weight.grad = torch.tensor([3e19, 4e19])
             assert clip_grad_norm_(weight, 1.0).item() == pytest.approx(5e19)
             assert weight.grad.tolist() == pytest.approx([0.6, 0.8])
-        weight.grad[0] = math.nan
-        with pytest.raises(RuntimeError, match="non-finite"):
-            clip_grad_norm_(weight, 1.0, error_if_nonfinite=True)
 
 
 def test_a_clip_that_came_too_late_is_not_counted_for_the_next_step(log):

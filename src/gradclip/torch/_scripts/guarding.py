@@ -23,6 +23,9 @@ from gradclip.torch._scripts.own_clips import Earlier, OwnClips, mark_of, restor
 from gradclip.torch._scripts.replacing import Models, Replacements, uncompiled
 from gradclip.torch._step import Step
 
+# One NaN reward spoils each of the 320 steps that PPO takes on a rollout, and the next is sound.
+_MAX_SKIPS = 1000
+
 _active: "list[Patch]" = []
 
 
@@ -117,25 +120,21 @@ class Patch:
             self._unguarded.update(dict.fromkeys(family, ""))
             return
         try:
-            self._attach(family[0], []).detach()
-        except (TypeError, ValueError) as refusal:
-            self._unguarded.update(dict.fromkeys(family, str(refusal)))
-            return
-        try:
             self._guard(family[0])
-        except ValueError as error:  # the rules do not fit, which matters only if it steps
-            self._misfits.update(dict.fromkeys(family, str(error)))
+        except (TypeError, ValueError) as error:
+            try:
+                self._attach(family[0], []).detach()
+            except (TypeError, ValueError) as refusal:
+                self._unguarded.update(dict.fromkeys(family, str(refusal)))
+            else:  # it is the rules that do not fit, which matters only if this optimizer steps
+                self._misfits.update(dict.fromkeys(family, str(error)))
 
     def _guard(self, optimizer: Optimizer) -> None:
         params = parameters_of(optimizer)
         options: dict[str, Any] = {"model": self._models.owner(params), "log": self._log}
+        options["max_skips"] = _MAX_SKIPS
         try:
-            clipper = self._attach(
-                optimizer,
-                self._rules,
-                **({"explain": self._explain} if self._explain else {}),
-                **options,
-            )
+            clipper = self._attach(optimizer, self._rules, explain=self._explain, **options)
         except ValueError as error:
             clipper = self._attach(optimizer, self._rules, **options)
             warn(f"gradclip cannot explain the steps of this {type(optimizer).__name__}. {error}")

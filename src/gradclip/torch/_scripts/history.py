@@ -103,8 +103,10 @@ class History:
 
     def look(self, gradients: list[Gradient] | None = None, in_step: bool = False) -> None:
         """Account for what the script's own code did. An optimizer may zero what it has used."""
-        edited = []
-        for gradient, before in self.changes(gradients):
+        edited, changes = [], self.changes(gradients)
+        if late := [(x, was) for x, was in changes if was.norm and x.size.norm and not x.fresh]:
+            self._edited(late, idle="used")
+        for gradient, before in changes:
             if gradient.fresh and gradient.size.norm and before.norm:
                 edited.append((gradient, before))
             elif gradient.size.norm or not in_step:
@@ -233,7 +235,7 @@ class History:
                 clip.site.called(clip.limit, "unused")
                 clip.weights = []
 
-    def _edited(self, edited: list[tuple[Gradient, Size]]) -> None:
+    def _edited(self, edited: list[tuple[Gradient, Size]], idle: str | None = None) -> None:
         gradients = [gradient for gradient, _ in edited]
         before, after = total(size for _, size in edited), total(x.size for x in gradients)
         if math.inf in (before.norm, after.norm):
@@ -254,7 +256,7 @@ class History:
         left, self._left = self._left, after.norm
         if averaged or factor >= 1 or (plain and round(1 / factor) == passes):
             return
-        if plain and not math.isclose(after.norm, left, rel_tol=1e-4):
+        if (plain or idle) and not math.isclose(after.norm, left, rel_tol=1e-4):
             return
         shrunk = [x.size for x, was in edited if x.size.norm < was.norm]
         if uniform:
@@ -274,7 +276,7 @@ class History:
         clip = Clip(site, frozenset([kind]), limit, size, before.norm, True, certain)
         if uniform and is_sharded([x.param for x in gradients]):
             clip.faults["local-norm"] = {"whose": OF_SHARD}
-        self.clipped(clip, gradients)
+        self.clipped(clip, gradients, idle if certain else None)
 
 
 def _clips(gradients: Iterable[Gradient]) -> list[Clip]:

@@ -1,7 +1,8 @@
 """Under `patch`, stands in for the clips that a script calls, and remembers what they took away.
 
 A clip leaves NaN and inf where they are. Spreading them would hide the culprit from the log, and
-clamping them would hide them from the guard.
+clamping them would hide them from the guard. Nor does it raise, as Fabric's does by default, since
+the guard skips that step.
 """
 
 import math
@@ -85,12 +86,12 @@ class OwnClips:
             return plain(params, max_norm, norm_type, error_if_nonfinite, foreach)
         clip, limit = _dropins.clip_grad_norm_, _dropins._limit("max_norm", max_norm)
         if self._only_measure or limit == math.inf:
-            return clip(params, math.inf, norm_type, error_if_nonfinite)
+            return clip(params, math.inf, norm_type)
         before = None if limit else sizes([param.grad for param in params])
         try:
             norm = clip(params, limit, norm_type, error_if_nonfinite=True)
         except RuntimeError:
-            norm = clip(params, math.inf, norm_type, error_if_nonfinite)
+            norm = clip(params, math.inf, norm_type)
             if norm.isfinite():
                 raise
         if math.inf > (total := norm.item()) > limit:

@@ -25,6 +25,7 @@ _NO_EFFECT = {
         "Pass the parameters themselves.",
     ),
     "absent": ("it runs when its parameters have no gradients", _AFTER_BACKWARD),
+    "frozen": ("its parameters are frozen", "Pass those that the optimizer trains."),
     "used": ("it runs after the step has used the gradients", _AFTER_BACKWARD),
     "unused": (
         "no step uses the gradients of its parameters",
@@ -178,11 +179,10 @@ class Verdict:
         return {"faults": [*found, *filter(None, [self._spoilt])], "notes": notes, "clips": clips}
 
     def _faults(self, site: Site) -> Iterator[dict[str, Any]]:
-        if site.spent or (site.idle and not site.useful):
+        worst = max([*self._unbounded, *(norm for _, norm in self._left_out.values())], default=0)
+        harmless = site.idle == "frozen" and not worst  # they may be thawed later
+        if site.spent or (site.idle and not site.useful and not harmless):
             why, mend = _NO_EFFECT["empty" if site.spent else str(site.idle)]
-            worst = max(
-                [*self._unbounded, *(norm for _, norm in self._left_out.values())], default=0
-            )
             seen = f", and the step applied {_shown(worst)}" if worst else ""
             message = f"This clip bounds no update: {why}. The limit was {site.limit}{seen}. {mend}"
             yield site.entry("no-effect", message)

@@ -52,6 +52,7 @@ _OURS = tuple(os.path.dirname(str(x.__file__)) + os.sep for x in (torch, gradcli
 _LIBRARY = re.compile(
     r".*[/\\](?:site|dist)-packages[/\\]|" + re.escape(sysconfig.get_path("stdlib"))
 )
+_DEPRECATED = inspect.getfile(nn.utils.clip_grad_norm.__code__)  # that of its decorator
 _STEP = Optimizer.profile_hook_step(print).__code__  # of the function that runs a step's hooks
 _MOST_OVERFLOWS = 100  # in a row; a scaler that is healthy needs about 20 at the start
 
@@ -68,7 +69,7 @@ class Watcher:
         self._doubt: str | None = None
         self._verdict = Verdict(self._names)
         self._history = History(self._verdict)
-        self._models = Models()
+        self._named: dict[int, str] = {}
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._parallel: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self._attached: weakref.WeakKeyDictionary[Step, Place] = weakref.WeakKeyDictionary()
@@ -101,6 +102,8 @@ class Watcher:
         replace.functions({**arounds, _attach.attach: self._attach})
         replace.on_new_optimizer(self._new_optimizer)
         replace.attribute(torch.autograd, "backward", self._backward)
+        replace.attribute(Optimizer, "zero_grad", self._zero_grad)
+        replace.attribute(nn.Module, "zero_grad", self._zero_grad)
         replace.attribute(Step, "take", self._clip_by_rules)
         replace.attribute(PerExample, "backward", self._clip_each_example)
         replace.attribute(torch.amp.GradScaler, "unscale_", self._unscale)
@@ -164,6 +167,12 @@ class Watcher:
         with self._carefully():
             self._history.backward(self._passes, self._place())
         return result
+
+    def _zero_grad(self, zero_grad: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._carefully():
+            if not (self._inside or _step_depth()):
+                self._look()
+        return zero_grad(*args, **kwargs)
 
     def _new_parallel(self, make: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         make(model, *args, **kwargs)
@@ -284,7 +293,10 @@ class Watcher:
             f"{x.p:g}-norm" for x in whole if isinstance(x, GlobalNorm) and x.limit != math.inf
         ]
         kinds += ["value" for rule in whole if isinstance(rule, Value)]
-        clip = self._record(step.source.params, limit, kinds, self._attached.get(step), report)
+        params, masks = step.source.params, [bound.selected for bound in step.ledger.plan._bound]
+        if all(mask and len(mask) == len(params) for mask in masks):
+            params = [param for param, *bits in zip(params, *masks, strict=True) if any(bits)]
+        clip = self._record(params, limit, kinds, self._attached.get(step), report)
         clip.scale = 1.0 if step in self._attached else None  # attach allows for a loss scale
         clip.site.name = f"clip by {describe(rules)}"
 
@@ -322,6 +334,8 @@ class Watcher:
         held = {id(param) for x in list(self._optimizers) for param in parameters_of(x)}
         if not params:
             return "empty"
+        if all(isinstance(param, nn.Parameter) and not param.requires_grad for param in params):
+            return "frozen"
         if held.isdisjoint(map(id, params)):
             bare = not any(x.requires_grad or isinstance(x, nn.Parameter) for x in params)
             return "gradients" if bare else "unused"
@@ -399,7 +413,9 @@ class Watcher:
     def _place(self) -> Place:
         frames = [(frame.f_code.co_filename, frame.f_lineno) for frame in callers()]
         frames = [
-            x for x in frames if not x[0].startswith((*_OURS, "<frozen", contextlib.__file__))
+            x
+            for x in frames
+            if not x[0].startswith((*_OURS, "<frozen", contextlib.__file__, _DEPRECATED))
         ]
         own = next((x for x in frames if not _LIBRARY.match(x[0])), None)
         line, library = (
@@ -409,9 +425,14 @@ class Watcher:
         return Place(line or library, None if line in (None, library) else library)
 
     def _names(self, params: list[Tensor]) -> list[str]:
-        model = self._models.owner(params)
-        names = {} if model is None else {id(x.owner): x.name for x in module_entries(model)}
-        return [names.get(id(x), f"a tensor of shape {tuple(x.shape)}") for x in params]
+        if unknown := [param for param in params if id(param) not in self._named]:
+            self._named |= {id(x): f"a tensor of shape {tuple(x.shape)}" for x in unknown}
+            model = Models().owner(unknown)
+            self._named |= {
+                id(entry.owner): entry.name
+                for entry in ([] if model is None else module_entries(model))
+            }
+        return [self._named[id(param)] for param in params]
 
 
 def _step_depth() -> int:
