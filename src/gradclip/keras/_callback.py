@@ -124,4 +124,4 @@ class ReportCallback(keras.callbacks.Callback):
 
 
 def _read(value: Any) -> float:
-    return float(keras.ops.convert_to_tensor(value))
+    return float(keras.ops.sum(value))  # the operation reads a variable of any backend or strategy
