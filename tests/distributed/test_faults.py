@@ -31,6 +31,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.testing import assert_close
 
+import gradclip.numpy
 from gradclip import AGC, GlobalNorm, NonFiniteGradientError, TensorNorm, Value
 from gradclip.torch import (
     Clipper,
@@ -276,10 +277,16 @@ def test_a_compiled_drop_in():
 @two
 def test_only_rank_0_writes_the_log(tmp_path):
     path = tmp_path / f"{dist.get_rank()}.jsonl"
-    Clipper(sharded([3.0, 4.0]), GlobalNorm(1.0), log=path).clip()
+    clipper = Clipper(sharded([3.0, 4.0]), GlobalNorm(1.0), log=path)
+    loss = sharded([3.0, 4.0]).grad.mean()
+    if dist.get_rank() == 0:  # alone, so it must not need the other rank
+        clipper.record(loss=loss)
+    clipper.clip()
+    gradclip.numpy.Clipper([], log=path).clip([torch.ones(1).numpy()])
     dist.barrier()
     assert [x.name for x in tmp_path.iterdir()] == ["0.jsonl"]
     assert '"norm":5.0' in (tmp_path / "0.jsonl").read_text()
+    assert '"loss":3.0' in (tmp_path / "0.jsonl").read_text()
 
 
 # FSDP1

@@ -45,7 +45,10 @@ def test_fit_with_an_embedding():
         model = keras.Sequential([keras.Input((), dtype="int32"), table])
         model.compile(with_clipping(optimizers.SGD(1.0), TensorNorm(0.25)), "mae")
     rows, y = np.ones(100, "int32"), np.full(100, 9.0)
-    history = model.fit(rows, y, batch_size=100, callbacks=[ReportCallback()], verbose=0).history
+    sent = []
+    callback = ReportCallback(lambda metrics, _: sent.append((metrics["loss"], metrics["lr"])))
+    history = model.fit(rows, y, batch_size=100, callbacks=[callback], verbose=0).history
+    assert sent == [(9, 1)]
     assert history["grad/norm"] == pytest.approx([1])  # 100 repeats of 0.01
     np.testing.assert_allclose(model.get_weights()[0].ravel(), [0, 0.25, 0], rtol=1e-6)
 

@@ -11,16 +11,16 @@ from gradclip.torch._device.traits import is_capturing
 from gradclip.torch._device.transfer import Transfer
 
 
-def keep_tensor(value: Any) -> Value:
+def keep_tensor(array: Any) -> Value:
     """The copy to the host is queued ahead of the step's own, so it has arrived when that has."""
-    if not isinstance(value, Tensor):
-        return keep_array(value)
-    value = value.detach()
-    if hasattr(value, "to_local"):  # gathering a DTensor would need every rank to record it
-        value = value.to_local()
-    wide = value.reshape(()).to(torch.promote_types(value.dtype, torch.float32))
-    transfer = Transfer([wide], value.device)
-    if transfer.has_values() and not is_capturing(value.device):
+    if not isinstance(array, Tensor):
+        return keep_array(array)
+    array = array.detach()
+    if hasattr(array, "to_local"):  # gathering a DTensor would need every rank to record it
+        array = array.to_local()
+    wide = array.reshape(()).to(torch.promote_types(array.dtype, torch.float32))
+    transfer = Transfer([wide], array.device)
+    if transfer.has_values() and not is_capturing(array.device):
         transfer.send()
     return lambda: transfer.open()[0]
 
