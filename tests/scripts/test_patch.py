@@ -247,6 +247,24 @@ def test_explain_covers_the_first_step(log):
     assert records(log)[0]["explanation"]["cause"] == "input"
 
 
+def test_explain_sees_a_spike_that_the_script_has_clipped(log):
+    data = [*batches(1) * 60, batches()[0] * torch.tensor([[1.0]] * 5 + [[1e3]])]
+    with patch(log=log, explain=True):
+        train(lambda model: clip_grad_norm_(model.parameters(), 0.01), data=data)
+    assert records(log)[-1]["explanation"]["examples"][0] == 5
+
+
+def test_combined_optimizers_share_one_log(log):
+    def combined(params, lr):
+        first, *rest = params
+        return gradclip.torch.combine(torch.optim.SGD([first], lr), torch.optim.Adam(rest, lr))
+
+    with patch("GlobalNorm(1.0)", log=log):
+        _, _, before, _ = train(make=combined)
+    assert [x["norm"] for x in records(log)] == pytest.approx(before)
+    assert list(log.parent.iterdir()) == [log]
+
+
 def test_mistakes_are_refused(log):
     with pytest.raises(ValueError, match="GlobalNorm"):
         patch(1.0)

@@ -15,9 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradclip._rules.checks import warn
 from gradclip._rules.text import Rules
 from gradclip.torch import _attach
-from gradclip.torch._attach.wrappers import _members
 from gradclip.torch._introspect import instances
-from gradclip.torch._optimizers import parameters_of
+from gradclip.torch._optimizers import _members, parameters_of
 from gradclip.torch._per_example.clipping import PerExample
 from gradclip.torch._scripts.own_clips import Earlier, OwnClips, mark_of, restore
 from gradclip.torch._scripts.replacing import Models, Replacements, uncompiled
@@ -139,7 +138,11 @@ class Patch:
             clipper = self._attach(optimizer, self._rules, **options)
             warn(f"gradclip cannot explain the steps of this {type(optimizer).__name__}. {error}")
         handed: dict[int | None, list[Earlier]] = {}  # a GPU's Reports come some steps late
-        clipper._ledger.listeners.insert(0, functools.partial(restore, handed))
+        ledger, listener = clipper._ledger, functools.partial(restore, handed)
+        if (explain := ledger.first_listener) is None:
+            ledger.listeners.insert(0, listener)
+        else:  # a spike shows only in the norm from before the script's clip
+            ledger.first_listener = lambda report: listener(report) or explain(report)
         vars(clipper._step).update(
             clipper=clipper, handed=handed
         )  # they live as the optimizer does
