@@ -21,8 +21,8 @@ from pathlib import Path
 import torch
 from common import WORKLOADS, Shape, duration, interleave
 
-from gradclip import AGC, GlobalNorm, ZClip
-from gradclip.torch import _engines, attach, clip_grad_norm_
+from gradclip import AGC, GlobalNorm, UpdateNorm, ZClip
+from gradclip.torch import PerExample, _engines, attach, clip_grad_norm_, combine, patch
 
 LACKING = os.environ.get("GRADCLIP_TEST_LACKING", "").split()  # as `make gpu-check` found
 ENGINES = [engine for engine in ("foreach", "triton") if engine not in LACKING]
@@ -159,6 +159,49 @@ def _added(bench: Bench, work: Workload, rules: object, fused: bool) -> list[str
     return [duration(step), *(duration(seconds - step) for seconds in times.values())]
 
 
+def features(bench: Bench) -> Rows:
+    """A whole step of an MLP under fused AdamW, as a multiple of one with torch's clip"""
+    yield "Step", "Time", "Multiple"
+    width = 2048 if bench.on_gpu else 2
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(8))).to(bench.device)
+    params, inputs = [*model.parameters()], torch.randn(width, width, device=bench.device)
+    adamw, per_example = partial(torch.optim.AdamW, lr=1e-5, fused=True), PerExample(model, 1.0)
+    _engines._BEYOND_THE_CPU = "foreach"
+
+    def time_of(optimizer: torch.optim.Optimizer, backward: Callable[..., object]) -> float:
+        def step() -> None:
+            backward(model(inputs).square().mean(1))
+            optimizer.step()
+
+        return bench.wall_times({"": step}, model.zero_grad)[""]
+
+    def attached(optimizer: torch.optim.Optimizer, *rules: object, **options: object) -> float:
+        clipper = attach(optimizer, [GlobalNorm(1.0), *rules], model=model, **options)
+        seconds = time_of(optimizer, lambda losses: losses.mean().backward())
+        clipper.detach()
+        return seconds
+
+    def with_own_clip(losses: torch.Tensor) -> None:
+        losses.mean().backward()
+        torch.nn.utils.clip_grad_norm_(params, 1.0)
+
+    def patched() -> float:
+        with patch(log=None):
+            return time_of(adamw(params), with_own_clip)
+
+    plain = time_of(adamw(params), with_own_clip)
+    for name, measure in {
+        "`attach`": lambda: attached(adamw(params)),
+        "`combine`": lambda: attached(combine(adamw(params[:2]), adamw(params[2:]))),
+        "`UpdateNorm`": lambda: attached(adamw(params), UpdateNorm()),
+        "`explain=True`": lambda: attached(adamw(params), explain=True),
+        "`PerExample`": lambda: time_of(adamw(params), per_example.backward),
+        "`patch`": patched,
+    }.items():
+        seconds = measure()
+        yield name, duration(seconds), f"{seconds / plain:.2f}"
+
+
 def sharded(bench: Bench) -> Rows:
     """`clip_grad_norm_` under FSDP2 with one rank: speed-up over torch"""
     import torch.distributed as dist
@@ -232,6 +275,7 @@ def tune(bench: Bench) -> Rows:
 SECTIONS = {
     dropins: None,
     steps: None,
+    features: None,
     sharded: "distributed",
     under_jax: "jax",
     compiled: "triton",

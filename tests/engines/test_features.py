@@ -1,15 +1,19 @@
 """Training as users do it, through each engine, against the CPU kernels."""
 
+import json
+import math
 import os
+import subprocess
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 from targets import DEVICE, FOREACH, ON_GPU, TRITON, need, no_sync, only
+from torch.nn.utils import parameters_to_vector
 
-from gradclip import AGC, AutoClip, GlobalNorm
-from gradclip.torch import attach, clip_grad_norm_
+from gradclip import AGC, AutoClip, GlobalNorm, UpdateNorm
+from gradclip.torch import PerExample, attach, clip_grad_norm_, combine, explain, patch
 
 BOTH = only(FOREACH, TRITON)
 
@@ -116,3 +120,94 @@ def test_fsdp2_with_one_rank(agrees, one_rank, way):
         return found
 
     agrees(run)
+
+
+@BOTH
+@pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
+def test_combine(agrees, fused):
+    def run(device, engine):
+        model = small_model(device)
+        first = torch.optim.SGD(model[0].parameters(), lr=0.1, fused=fused)
+        optimizer = combine(first, torch.optim.AdamW(model[2].parameters(), eps=0.1, fused=fused))
+        attach(optimizer, GlobalNorm(1), model=model, engine=engine)
+        return train(model, optimizer)
+
+    agrees(run)
+
+
+@BOTH
+@pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
+def test_a_limit_on_the_update(agrees, fused):
+    def run(device, engine):
+        model = small_model(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1, fused=fused)
+        clipper = attach(optimizer, [GlobalNorm(1), UpdateNorm(0.01)], model=model, engine=engine)
+        found = train(model, optimizer)
+        assert clipper.report.update_clipped
+        return found, clipper.report.update_ratio
+
+    agrees(run)
+
+
+@only(FOREACH)
+def test_per_example(target):
+    model, alone = small_model(target.device), small_model("cpu")
+    examples = PerExample(model, 6.0, reduction="sum").backward(losses_of(model))
+    rows = [
+        parameters_to_vector(torch.autograd.grad(loss, [*alone.parameters()], retain_graph=True))
+        for loss in losses_of(alone)
+    ]
+    wanted = sum(row * min(1, 6 / row.norm()) for row in rows)
+    found = parameters_to_vector(param.grad for param in model.parameters())
+    torch.testing.assert_close(found.cpu(), wanted, rtol=1e-4, atol=1e-5)
+    assert examples.norms.tolist() == pytest.approx([row.norm().item() for row in rows], rel=1e-4)
+
+
+@BOTH
+def test_explain(target):
+    model = small_model(target.device)
+    loss = lambda: (losses_of(model) * 0).sqrt().sum()  # noqa: E731
+    found = explain(loss, model)
+    assert (found.cause, found.operation) == ("backward", "sqrt")
+
+    optimizer = torch.optim.SGD(model.parameters(), fused=True)
+    clipper = attach(optimizer, GlobalNorm(1), model=model, engine=target.engine, explain=True)
+    model(target.tensor([[1, 2, 3], [1, math.nan, 3]])).sum().backward()
+    with pytest.warns(RuntimeWarning, match="NaN"):
+        optimizer.step()
+    assert (clipper.report.explanation.cause, [*clipper.report.explanation.examples]) == (
+        "input",
+        [1],
+    )
+
+
+@only(FOREACH)
+@pytest.mark.parametrize("rules", [None, "GlobalNorm(0.5)"])
+def test_patch(agrees, tmp_path, rules):
+    def run(device, engine):
+        model, log = small_model(device), tmp_path / f"{engine}.jsonl"
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=True)
+        with patch(rules, log=log):
+            clip = lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 1)  # noqa: E731
+            found = train(model, optimizer, clip)
+        return found, [json.loads(line)["norm"] for line in log.read_text().splitlines()[1:]]
+
+    agrees(run)
+
+
+def test_check(tmp_path):
+    (tmp_path / "train.py").write_text(f"""import torch
+model = torch.nn.Linear(3, 1, device={DEVICE!r})
+optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+scaler = torch.amp.GradScaler({DEVICE!r})
+while True:
+    optimizer.zero_grad()
+    scaler.scale(model(torch.ones(3, device={DEVICE!r})).sum()).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    scaler.step(optimizer)
+    scaler.update()
+""")
+    command = [sys.executable, "-m", "gradclip", "check", "--steps", "3", "--json", "train.py"]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert ran.returncode == 1, ran.stderr
+    assert [fault["kind"] for fault in json.loads(ran.stdout)["faults"]] == ["before-unscale"]

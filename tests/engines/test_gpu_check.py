@@ -31,6 +31,8 @@ def test_a_rehearsal(tmp_path):
     assert ran.stdout.index(timings) < ran.stdout.index("test_graphs.py: 2 passed")
     for row in ["moved", "fused AdamW", "| AdamW", "ZClip", "AGC", "FSDP2", "Inductor", "JAX"]:
         assert row in timings
+    for row in ["combine", "UpdateNorm", "explain=True", "PerExample", "patch"]:
+        assert f"| `{row}` |" in timings
     assert (tmp_path / "test_graphs.txt").read_text().count("PASSED") == 2
     assert ran.stdout.endswith("gpu-check passed on cpu\n")
 
