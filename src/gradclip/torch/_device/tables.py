@@ -30,9 +30,8 @@ class Table(NamedTuple):
 
 def chunk_table(group: Group, chunk: int) -> tuple[Table, Tensor]:
     """The table of `measure_chunks` and `write_chunks`, and the addresses."""
-    rows = group.rows or _packed(
-        np.transpose([group.positions, [x.numel() for x in group.tensors]])
-    )
+    lengths = map(Tensor.numel, group.tensors)
+    rows = group.rows or _packed([*zip(group.positions, lengths, strict=True)])
     return _fetch(group, _chunks, rows, chunk)
 
 
@@ -82,9 +81,8 @@ def _table(device: torch.device, packed: bytes) -> Table:
     table = upload(rows.ravel(), torch.int64, device)
     firsts, numbers = table.view(-1, 5).select(1, 0).clone(), torch.arange(programs, device=device)
     owners = torch.searchsorted(firsts, numbers, right=True, out_int32=True).sub_(1)
-    return Table(
-        table, owners, table.new_empty(2 * programs, dtype=torch.float64), len(rows), programs
-    )
+    partials = table.new_empty(2 * programs, dtype=torch.float64)
+    return Table(table, owners, partials, len(rows), programs)
 
 
 def _addresses(device: torch.device, packed: bytes) -> Tensor:

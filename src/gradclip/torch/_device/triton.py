@@ -88,13 +88,15 @@ class TritonGradients(ForeachGradients):
     def _results(self, p: float) -> Tensor:
         """As `measure_chunks` leaves them: pairs, each norm, the total and the multiplier."""
         count, home, groups = len(self._groups.grads), self.xp.device, self._readable(p)
-        filled = groups and all(group.rows and group.device == home for group in groups)
+        listed = any(g.rows for g in groups) or sum(len(g.positions) for g in groups) == count > 0
+        filled = listed and all(group.plain and group.device == home for group in groups)
         make, dtype = torch.empty if filled else torch.zeros, torch.float64
         results = make(3 * count + 2, dtype=dtype, device=home)
         self._norm = make((), dtype=dtype if self.wide else torch.float32, device=home)
-        if not filled:  # the last launch finishes, so it must be where the results are
-            groups = sorted(map(_without_gaps, groups), key=lambda group: group.device == home)
+        if not groups:
             results.select(0, -1).fill_(1)
+        elif not filled:  # the last launch finishes, so it must be where the results are
+            groups = sorted(map(_without_gaps, groups), key=lambda group: group.device == home)
         for group in groups:
             into = results, self._norm
             if not (here := filled or group.device == home):
@@ -216,10 +218,8 @@ def launch(kernel: Any, programs: int, arguments: Sequence[Any], sizes: Sequence
 
 def _walk_units(group: Group, rows: dict[int, tuple[int, ...]], *operands: Tensor | None) -> None:
     table, addresses = unit_table(group, [rows[i] for i in group.positions])
-    arguments = table.rows, table.owners, addresses, *operands
-    launch(
-        kernels.walk_units, table.programs, arguments, (_TYPES[group.dtype], SHORT, ROWS, COLUMNS)
-    )
+    sizes = _TYPES[group.dtype], SHORT, ROWS, COLUMNS
+    launch(kernels.walk_units, table.programs, (*table[:2], addresses, *operands), sizes)
 
 
 def _operand(value: Array, device: torch.device) -> tuple[Tensor | None, float]:
@@ -231,11 +231,8 @@ def _operand(value: Array, device: torch.device) -> tuple[Tensor | None, float]:
 
 
 def _without_gaps(group: Group) -> Group:
-    return (
-        group
-        if group.plain
-        else group._replace(tensors=[x.detach().clone() for x in group.tensors])
-    )
+    copies = (tensor.detach().clone() for tensor in group.tensors)
+    return group if group.plain else group._replace(tensors=list(copies))
 
 
 def _check(group: Group) -> None:
