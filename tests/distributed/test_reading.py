@@ -63,7 +63,7 @@ def test_a_wrapper_that_the_collector_has_frozen_is_found():
     setup = fsdp1(Net())
     setup.backward(0)
     gc.freeze()
-    unseen = {"_wrappers": weakref.WeakSet(), "_census": -1}  # as in a new process
+    unseen = {"_wrappers": weakref.WeakSet(), "_references_seen": -1}  # as in a new process
     warned = pytest.warns(UserWarning, match="this rank's part only")
     with mock.patch.multiple("gradclip.torch._sharded.fsdp1", **unseen), warned:
         get_total_norm([p.grad for p in setup.model.parameters()])

@@ -189,6 +189,8 @@ each_form = pytest.mark.parametrize("form", FORMS)
 def test_forms_by_norm(target, form, p):
     grads = FORMS[form](random(target, (6, 4)))
     params = [target.parameter(grad) for grad in grads]
+    wide = any(grad.dtype is torch.float64 for grad in grads)
+    assert get_total_norm(grads).dtype is (torch.float64 if wide else torch.float32)
     check_clip(params, p=p)
     assert [param.grad.layout for param in params] == [grad.layout for grad in grads]
 

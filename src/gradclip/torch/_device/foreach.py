@@ -18,7 +18,7 @@ from gradclip._rules.namespace import Array
 from gradclip.torch._device import units as by_unit
 from gradclip.torch._device.groups import Group, Groups, Write, as_real, stacks
 from gradclip.torch._device.namespace import DeviceNamespace, namespace_of
-from gradclip.torch._device.traits import move, sum_dtype, traits
+from gradclip.torch._device.traits import is_wide, move, sum_dtype, traits
 from gradclip.torch._sparse import Sparse, dequantized
 
 _CPU = torch.device("cpu")
@@ -28,7 +28,7 @@ _MOST_PLAIN_ORDER = 6  # up to here, float64 holds the power of every float32
 
 class ForeachGradients(Backend):
     _minds_signs = True
-    _marks: Sequence[int] | None = None
+    _labels: Sequence[int] | None = None
 
     def __init__(self, grads: Sequence[Tensor | None], params: Sequence[Tensor] | None) -> None:
         self._groups = Groups(grads, params, self._minds_signs)
@@ -50,7 +50,10 @@ class ForeachGradients(Backend):
 
     @property
     def wide(self) -> bool:
-        return any(group.dtype is torch.float64 for group in self._groups.for_reading())
+        groups = self._groups.for_reading()
+        if groups and groups[0].rows:  # otherwise a group may hold a wider copy of a gradient
+            return any(group.dtype is torch.float64 for group in groups)
+        return any(is_wide(grad) for grad in self._groups.grads if grad is not None)
 
     # Measuring
 
@@ -118,20 +121,20 @@ class ForeachGradients(Backend):
 
     # Writing
 
-    def share_factors(self, marks: Sequence[int]) -> None:
-        self._marks = marks
+    def share_factors(self, labels: Sequence[int]) -> None:
+        self._labels = labels
 
     def scale(self, first: Array, second: Array) -> None:
-        marks = self._marks if isinstance(first, Tensor) and first.ndim else None
-        write = _scaling(first, second) if marks is None else lambda i: marks[i] or None
+        labels = self._labels if isinstance(first, Tensor) and first.ndim else None
+        write = _scaling(first, second) if labels is None else lambda i: labels[i] or None
         if write is _nothing:
             return
         with torch.no_grad():
             for group in self._groups.for_writing(write, linear=True):
-                if marks is None:
+                if labels is None:
                     self._scale(group, first, second)
                     continue
-                for part in group.split(marks.__getitem__):
+                for part in group.split(labels.__getitem__):
                     self._scale(part, *(x.select(0, part.positions[0]) for x in (first, second)))
             self._groups.commit()
 
@@ -193,7 +196,7 @@ class ForeachGradients(Backend):
 
     def scale_units(self, units: Sequence[Units | None], first: Array, second: Array) -> None:
         chosen, groups = self._with_units(units), self._groups
-        counts = [by_unit.unit_count(groups.grads[i], unit) for i, unit in chosen.items()]
+        counts = [by_unit.unit_count(groups.grads[i], own) for i, own in chosen.items()]
         order = {i: k for k, i in enumerate(chosen)}
         with torch.no_grad():
             for group in groups.for_writing(lambda i: i if i in chosen else None):
@@ -211,7 +214,7 @@ class ForeachGradients(Backend):
 
     def _with_units(self, units: Sequence[Units | None]) -> dict[int, Units]:
         pairs = enumerate(zip(self._groups.grads, units, strict=True))
-        return {i: unit for i, (g, unit) in pairs if unit and g is not None and g.numel()}
+        return {i: units for i, (g, units) in pairs if units and g is not None and g.numel()}
 
     def _unit_norms(self, tensors: dict[int, Tensor], chosen: dict[int, Units]) -> Tensor:
         xp, norms = self.xp, {}

@@ -36,11 +36,11 @@ class Group(NamedTuple):
     addresses: bytes = b""
     """These two are as the native `locate` gives them, if it made this group."""
 
-    def split(self, mark: Write) -> "list[Group]":
-        """A group for each value that `mark` gives to a position, except `None`."""
+    def split(self, label: Write) -> "list[Group]":
+        """A group for each value that `label` gives to a position, except `None`."""
         parts: dict[Hashable, Group] = {}
         for position, tensor in zip(self.positions, self.tensors, strict=True):
-            if (key := mark(position)) is not None:
+            if (key := label(position)) is not None:
                 part = parts.get(key) or parts.setdefault(key, Group(*self[:3], [], []))
                 part.positions.append(position)
                 part.tensors.append(tensor)

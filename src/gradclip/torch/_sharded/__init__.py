@@ -2,9 +2,9 @@
 
 Only this module is imported until a sharded tensor is met, so one process pays for one check.
 
-    layouts   how a tensor is spread over ranks        fsdp1     the same, for FSDP1
+    layouts   how a tensor is divided among ranks      fsdp1     the same, for FSDP1
     shards    this rank's part of each gradient        route     which groups to reduce over
-    wire      norms in a form that ranks can combine   units     AGC's units, where shards cut them
+    messages  norms in a form that ranks can combine   units     AGC's units, where shards cut them
     backend   the core's Backend over all of these     sharding  a source's view, and `split_over`
     join      ranks that stop early
 """

@@ -14,10 +14,10 @@ from gradclip._core.backend import Backend, Units
 from gradclip._rules.namespace import Array
 from gradclip.torch._device.traits import move
 from gradclip.torch._engines import open_gradients
-from gradclip.torch._sharded.route import Stage, route
+from gradclip.torch._sharded.messages import Codec, Measured, Narrow, blank, codec_for, from_message
+from gradclip.torch._sharded.route import Reduction, route
 from gradclip.torch._sharded.shards import Shards
 from gradclip.torch._sharded.units import CutUnits
-from gradclip.torch._sharded.wire import Codec, Measured, Narrow, blank, codec_for, from_wire
 
 
 class Signal(enum.IntEnum):
@@ -35,7 +35,7 @@ _SIGNALS = len(Signal)
 class Split(NamedTuple):
     """Where this rank's tensors stand among those of all the ranks in `split_over`."""
 
-    stage: Stage
+    reduction: Reduction
     """Its positions are in that longer list."""
     length: int
     device_type: str
@@ -52,8 +52,8 @@ class ShardedGradients(Backend):
         if engine == "auto" and split is not None and not split.eager:
             engine = "foreach"
         self._shards, self._engine, self._split = shards, engine, split
-        self._shared: Sequence[int] | None = None
-        self._split_ranks = frozenset() if split is None else split.stage.axis.ranks
+        self._labels: Sequence[int] | None = None
+        self._split_ranks = frozenset() if split is None else split.reduction.axis.ranks
         self._open()
         self.xp = self.local.xp
         self._orders: Sequence[float] = (2.0,)
@@ -69,18 +69,18 @@ class ShardedGradients(Backend):
         return self._kept
 
     def total(self, order: float) -> tuple[Array, Array]:
-        """One stage sends a single norm, so ranks may list different tensors."""
-        self._orders, stages = (order,), self._stages()
-        if len(stages) != 1:
+        """One reduction sends a single norm, so ranks may list different tensors."""
+        self._orders, reductions = (order,), self._route()
+        if len(reductions) != 1:
             return self.measure(self._orders)[0][1:]
-        xp, (stage,) = self.xp, stages
+        xp, (reduction,) = self.xp, reductions
         ((each, total, multiplier),) = self._measure_locally(self._orders)
-        if False in stage.counted:
-            each = _counted(each, xp.flags(stage.counted))
+        if False in reduction.counted:
+            each = _counted(each, xp.flags(reduction.counted))
             narrow = isinstance(self._codec(), Narrow)
             total = torch.linalg.vector_norm(each) if narrow else xp.norm(each, order)
         each = np.array([total]) if xp.eager else total.view(1)
-        alone = Stage(stage.axis, [True], None)
+        alone = Reduction(reduction.axis, [True], None)
         return self._send([(each, total, multiplier)], {}, [alone], [])[0][1:]
 
     def anywhere(self, changed: Array) -> Array:
@@ -116,28 +116,28 @@ class ShardedGradients(Backend):
     def _codec(self) -> Codec:
         return codec_for(self.xp, self._orders, lambda: (self._split or self).wide)
 
-    def _stages(self) -> list[Stage]:
+    def _route(self) -> list[Reduction]:
         return route(tuple(self._shards.layouts), self._split_ranks)
 
     def _exchange(self, found: Sequence[Measured], signals: dict[str, Array]) -> list[Measured]:
         present = [grad is not None for grad in self._shards.grads]
-        return self._send(found, signals, self._stages(), present)
+        return self._send(found, signals, self._route(), present)
 
     def _send(
         self,
         found: Sequence[Measured],
         signals: dict[str, Array],
-        stages: list[Stage],
+        reductions: list[Reduction],
         present: list[bool],
     ) -> list[Measured]:
         xp, codec = self.xp, self._codec()
         with np.errstate(all="ignore"), torch.no_grad():
             message = self._compose(codec, found, present, signals)
-            for stage in stages:
-                message = _reduce(codec, message, stage)
+            for reduction in reductions:
+                message = _reduce(codec, message, reduction)
             if self._split is not None:
                 message = _reduce_split(codec, message, self._split)
-            self._marks = from_wire(xp, message[-1])
+            self._marks = from_message(xp, message[-1])
             if isinstance(codec, Narrow):  # a signal's NaN, from `_compose`, reaches the total
                 self.check()
                 return [(x[:-_SIGNALS], *rest) for x, *rest in codec.decode(message[:-1])]
@@ -159,7 +159,7 @@ class ShardedGradients(Backend):
     ) -> Tensor:
         xp, count = self.xp, len(found[0][0])
         message = blank(xp, codec.rows + 1, count + _SIGNALS)
-        cells = from_wire(xp, message)
+        cells = from_message(xp, message)
         for k, row in enumerate([*codec.encode(found), xp.flags(present) if present else 0.0]):
             if not (isinstance(row, float) and row == 0):
                 _put(cells[k, :count], row)
@@ -174,8 +174,8 @@ class ShardedGradients(Backend):
     # Writing
 
     def scale(self, first: Array, second: Array) -> None:
-        if self._shared is not None:
-            self.local.share_factors(self._own_items(self._shared))
+        if self._labels is not None:
+            self.local.share_factors(self._own_items(self._labels))
         self.local.scale(self._own(first), self._own(second))
         self._wrote()
 
@@ -184,13 +184,12 @@ class ShardedGradients(Backend):
             self._wrote()
         return done
 
-    def share_factors(self, marks: Sequence[int]) -> None:
-        self._shared = marks
+    def share_factors(self, labels: Sequence[int]) -> None:
+        self._labels = labels
 
     def device_norm(self, total: Tensor, multiplier: Array) -> Tensor:
-        return self.local.xp.norm_as(
-            total, multiplier, torch.float64 if self.wide else torch.float32
-        )
+        dtype = torch.float64 if self.wide else torch.float32
+        return self.local.xp.norm_as(total, multiplier, dtype)
 
     def clamp(
         self, low: Array, high: Array, selected: Sequence[bool] | None, *, measure: bool = True
@@ -249,12 +248,12 @@ class ShardedGradients(Backend):
             return factor
         if isinstance(factor, Tensor):
             return factor.index_select(0, _slots(self._split, factor.device)[:-_SIGNALS])
-        return factor[self._split.stage.positions]
+        return factor[self._split.reduction.positions]
 
     def _own_items(self, items: Sequence[Any]) -> Sequence[Any]:
         if self._split is None:
             return items
-        return [items[i] for i in self._split.stage.positions or ()]
+        return [items[i] for i in self._split.reduction.positions or ()]
 
 
 _ELSEWHERE = (
@@ -276,33 +275,33 @@ def _put(cells: Any, value: Array) -> None:
         cells.fill_(value)  # assigning a number would wait for the device
 
 
-def _reduce(codec: Codec, message: Tensor, stage: Stage) -> Tensor:
-    if stage.positions is None:
-        return codec.reduce(_own_share(message, stage), stage.axis)
+def _reduce(codec: Codec, message: Tensor, reduction: Reduction) -> Tensor:
+    if reduction.positions is None:
+        return codec.reduce(_own_share(message, reduction), reduction.axis)
     width = message.shape[1]
-    columns = stage.columns(range(width - _SIGNALS, width), message.device)
-    part = _own_share(message.index_select(1, columns), stage)
-    return message.index_copy_(1, columns, codec.reduce(part, stage.axis))
+    columns = reduction.columns(range(width - _SIGNALS, width), message.device)
+    part = _own_share(message.index_select(1, columns), reduction)
+    return message.index_copy_(1, columns, codec.reduce(part, reduction.axis))
 
 
 def _reduce_split(codec: Codec, message: Tensor, split: Split) -> Tensor:
     whole = message.new_zeros(len(message), split.length + _SIGNALS)
-    if split.stage.positions is None:  # it has regrouped, and so has only that to say
+    if split.reduction.positions is None:  # it has regrouped, and so has only that to say
         whole[:, -_SIGNALS:] = message[:, -_SIGNALS:]
     else:
-        whole.index_copy_(1, _slots(split, message.device), _own_share(message, split.stage))
+        whole.index_copy_(1, _slots(split, message.device), _own_share(message, split.reduction))
     sent = whole if whole.device.type == split.device_type else whole.to(split.device_type)
-    return move(codec.reduce(sent, split.stage.axis), whole.device)
+    return move(codec.reduce(sent, split.reduction.axis), whole.device)
 
 
 def _slots(split: Split, device: torch.device) -> Tensor:
-    return split.stage.columns(range(split.length, split.length + _SIGNALS), device)
+    return split.reduction.columns(range(split.length, split.length + _SIGNALS), device)
 
 
-def _own_share(message: Tensor, stage: Stage) -> Tensor:
-    if False not in stage.counted:
+def _own_share(message: Tensor, reduction: Reduction) -> Tensor:
+    if False not in reduction.counted:
         return message
-    return _counted(message, stage.mask(_SIGNALS, message.device))
+    return _counted(message, reduction.mask(_SIGNALS, message.device))
 
 
 def _counted(norms: Array, counted: Array) -> Array:

@@ -47,7 +47,7 @@ class Flattened(NamedTuple):
 
 _known: WeakIdKeyDictionary = WeakIdKeyDictionary()
 _wrappers: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_census = -1
+_references_seen = -1
 _FROZEN_BY_PYTHON = 10_000  # 3.12 starts with a few hundred. `gc.freeze()` adds all of torch's.
 
 
@@ -70,7 +70,7 @@ def flattened(param: Tensor) -> Flattened | None:
 
 def holds_shards(tensors: Sequence[Tensor]) -> bool:
     """Whether FSDP1 shards any of these parameters or gradients. Gradients carry no mark."""
-    if _unexplained() != _census:
+    if _unexplained() != _references_seen:
         _find_wrappers(thaw=False)
         if not _wrappers:
             _find_wrappers(thaw=True)
@@ -100,14 +100,14 @@ def _unexplained() -> int:
 
 def _find_wrappers(thaw: bool) -> None:
     """`thaw` looks among frozen objects too. It is a last resort, as it freezes newer ones."""
-    global _census
+    global _references_seen
     thaw = thaw and gc.get_freeze_count() > _FROZEN_BY_PYTHON
     if thaw:
         gc.unfreeze()
     _wrappers.update(instances(_wrapper_class()))
     if thaw:
         gc.freeze()
-    _census = _unexplained()
+    _references_seen = _unexplained()
 
 
 def _handle(wrapper: Any) -> Any:

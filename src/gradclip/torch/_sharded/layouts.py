@@ -1,4 +1,4 @@
-"""How a tensor is spread over ranks, and how to read that from a DTensor."""
+"""How a tensor is divided among ranks, and how to read that from a DTensor."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,10 +24,10 @@ def axis_of(group: Any) -> Axis:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Compared by identity: tensors that are spread alike share one."""
+    """Compared by identity: tensors that are divided alike share one."""
 
     axes: tuple[Axis, ...] = ()
-    """The groups that it is spread over, but for those of one rank."""
+    """The groups that it is divided among, but for those of one rank."""
     cuts: tuple[int | None, ...] = ()
     """For each axis, the dimension that it shards, or `None` if it holds replicas."""
     ranks: frozenset[int] = frozenset()

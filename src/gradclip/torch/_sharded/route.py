@@ -16,7 +16,7 @@ from gradclip.torch._device.traits import upload
 from gradclip.torch._sharded.layouts import Axis, Layout, axis_of
 
 
-class Stage:
+class Reduction:
     """One collective."""
 
     def __init__(self, axis: Axis, counted: list[bool], positions: list[int] | None) -> None:
@@ -41,8 +41,8 @@ class Stage:
 
 
 @functools.lru_cache(maxsize=64)
-def route(layouts: tuple[Layout, ...], split: frozenset[int] = frozenset()) -> list[Stage]:
-    """The stages after which every tensor's norm is whole, on each rank that holds some of it.
+def route(layouts: tuple[Layout, ...], split: frozenset[int] = frozenset()) -> list[Reduction]:
+    """The reductions after which every tensor's norm is whole, on each rank that holds some of it.
 
     `split` has the ranks that hold other parameters. A mesh that takes in several of them says
     nothing of the tensors outside it, so those are kept out of its collectives.
@@ -50,20 +50,20 @@ def route(layouts: tuple[Layout, ...], split: frozenset[int] = frozenset()) -> l
     kinds: dict[frozenset[int], list[Layout]] = {}
     for layout in dict.fromkeys(layouts):
         kinds.setdefault(holding(layout) & split, []).append(layout)
-    stages = []
+    reductions = []
     for kind in kinds.values():
         positions = [i for i, layout in enumerate(layouts) if layout in kind]
-        for axis, counts in _reductions(kind):
+        for axis, counts in _collectives(kind):
             counted = [counts[layouts[i]] for i in positions]
-            stages.append(Stage(axis, counted, positions if len(kinds) > 1 else None))
-    return stages
+            reductions.append(Reduction(axis, counted, positions if len(kinds) > 1 else None))
+    return reductions
 
 
 def holding(layout: Layout) -> frozenset[int]:
     return layout.ranks or frozenset([dist.get_rank()])
 
 
-def _reductions(layouts: Sequence[Layout]) -> Iterator[tuple[Axis, dict[Layout, bool]]]:
+def _collectives(layouts: Sequence[Layout]) -> Iterator[tuple[Axis, dict[Layout, bool]]]:
     """Of all the copies within a group, the one that its lowest rank has a share of counts."""
     pending = {x: [k for k, cut in enumerate(x.cuts) if cut is not None] for x in layouts}
     for scope in _scopes(layouts):

@@ -20,9 +20,9 @@ from gradclip.torch._names import plain_name
 from gradclip.torch._sharded import FSDP1_MARK, fsdp1
 from gradclip.torch._sharded.backend import ShardedGradients, Signal, Split
 from gradclip.torch._sharded.layouts import Axis, axis_of
-from gradclip.torch._sharded.route import Stage, holding
+from gradclip.torch._sharded.messages import served_by
+from gradclip.torch._sharded.route import Reduction, holding
 from gradclip.torch._sharded.shards import Shards
-from gradclip.torch._sharded.wire import served_by
 
 _FLAT = "_flat_param"
 
@@ -74,7 +74,7 @@ class Sharding:
             regrouped = listing != self._told
         split = self._split
         if split is not None and regrouped:
-            split = split._replace(stage=Stage(split.stage.axis, [], None))
+            split = split._replace(reduction=Reduction(split.reduction.axis, [], None))
         backend = ShardedGradients(shards, engine, split)
         overflowed = isinstance(found_inf, Tensor) and found_inf.reshape(()) != 0  # else a Python 0
         backend.measure(ledger.plan.orders, overflowed=overflowed, regrouped=regrouped)
@@ -108,8 +108,8 @@ class Sharding:
         counted = [
             dist.get_rank() == min(ranks & axis.ranks, default=-1) for ranks, _ in listing.keys
         ]
-        stage = Stage(axis, counted, [slots[key] for key in listing.keys])
-        self._split, self._told = Split(stage, len(entries), *common), listing
+        reduction = Reduction(axis, counted, [slots[key] for key in listing.keys])
+        self._split, self._told = Split(reduction, len(entries), *common), listing
 
     def _unflattened(self, entries: Sequence[Entry]) -> list[Entry]:
         """The model's own parameters, in the order in which `Shards` lists them."""

@@ -17,8 +17,8 @@ from gradclip._rules.namespace import Array
 from gradclip.torch._engines import open_gradients
 from gradclip.torch._sharded.fsdp1 import Member
 from gradclip.torch._sharded.layouts import Axis
+from gradclip.torch._sharded.messages import Measured, Summed, blank, from_message
 from gradclip.torch._sharded.shards import Shards
-from gradclip.torch._sharded.wire import Measured, Summed, blank, from_wire
 
 
 class _Piece(NamedTuple):
@@ -62,7 +62,7 @@ class CutUnits:
     def measure(self) -> Measured:
         xp = self._xp
         if self._local is None:
-            grads = weights = from_wire(xp, blank(xp, 1, 0)[0])
+            grads = weights = from_message(xp, blank(xp, 1, 0)[0])
             multiplier = 1.0
         else:
             grads, weights, multiplier = self._local.measure_units(self._units)
@@ -137,7 +137,7 @@ class CutUnits:
         return grads, weights, larger
 
     def _take(self, vector: Array, indices: Tensor) -> Array:
-        return from_wire(self._xp, _tensor(vector).index_select(0, indices))
+        return from_message(self._xp, _tensor(vector).index_select(0, indices))
 
 
 def _tensor(vector: Array) -> Tensor:

@@ -9,7 +9,7 @@ from gradclip._rules.namespace import Namespace
 from gradclip._rules.update import Sizes
 from gradclip.torch._device.namespace import namespace_of
 from gradclip.torch._sharded.backend import ShardedGradients, Split
-from gradclip.torch._sharded.route import Stage
+from gradclip.torch._sharded.route import Reduction
 from gradclip.torch._sharded.shards import Shards
 
 
@@ -48,8 +48,9 @@ class WeightShards:
         return xp, Sizes(weights * multiplier, root_count * multiplier, update, multiplier)
 
     def _tripled(self, split: Split) -> Split:
-        stage: Any = split.stage
+        reduction: Any = split.reduction
         columns = [(positions[0], k) for positions in self._by_layout.values() for k in range(3)]
-        slots = [3 * stage.positions[i] + k for i, k in columns]
-        counted = [stage.counted[i] for i, _ in columns]
-        return Split(Stage(stage.axis, counted, slots), 3 * split.length)
+        slots = [3 * reduction.positions[i] + k for i, k in columns]
+        counted = [reduction.counted[i] for i, _ in columns]
+        tripled = Reduction(reduction.axis, counted, slots)
+        return split._replace(reduction=tripled, length=3 * split.length, wide=True)

@@ -58,7 +58,7 @@ class Summed:
     def roots(self, rows: Tensor) -> tuple[Array, Array]:
         """`(norms, multiplier)`, from sums of what `squares` returned."""
         xp = self._xp
-        large, middling, small = xp.raw_sqrt(from_wire(xp, rows))
+        large, middling, small = xp.raw_sqrt(from_message(xp, rows))
         if xp.eager and not (large.any() or small.any()):
             return middling, 1.0
         down = xp.rescaler(xp.huge)
@@ -108,7 +108,7 @@ class Gathered:
             norms, multipliers = rows[2 * k], rows[2 * k + 1].clamp(min=1)
             total, multiplier = _join(_padded(norms), _padded(multipliers), p)
             each, total, multiplier = (
-                from_wire(self._xp, x)
+                from_message(self._xp, x)
                 for x in (norms * (multipliers / multiplier), total, multiplier)
             )
             found.append((each, total, multiplier))
@@ -130,7 +130,7 @@ def blank(xp: Any, rows: int, columns: int) -> Tensor:
     return torch.zeros(rows, columns, dtype=xp.dtype, device=xp.device)
 
 
-def from_wire(xp: Namespace, tensor: Tensor) -> Array:
+def from_message(xp: Namespace, tensor: Tensor) -> Array:
     """On the host this is a view, so it also serves to write to a message."""
     if not xp.eager:
         return tensor
