@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from gradclip import GlobalNorm, NonFiniteGradientError, SkipSpikes
+from gradclip import GlobalNorm, NonFiniteGradientError, SkipSpikes, UpdateNorm
 from gradclip.torch import attach, explain
 from gradclip.torch._explain import recorder
 
@@ -85,7 +85,7 @@ def test_under_raise_and_zero():
 
 
 @pytest.mark.parametrize("engine", ["auto", "foreach"])
-@pytest.mark.parametrize("rules", [[GlobalNorm(1.0)]], ids=str)
+@pytest.mark.parametrize("rules", [[GlobalNorm(1.0)], [UpdateNorm()]], ids=str)
 def test_the_rerun_has_the_weights_from_before_the_update(rules, engine):
     model, seen = Net(), []
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
@@ -95,7 +95,7 @@ def test_the_rerun_has_the_weights_from_before_the_update(rules, engine):
         optimizer.zero_grad()
         loss_of(model, *data).backward()
         optimizer.step()
-    assert clipper.report.explanation.examples == [2]
+    assert pickle.loads(pickle.dumps(clipper.report)).explanation.examples == [2]
     assert seen[0] != seen[1] == seen[2] != model.head.bias.item()
 
 

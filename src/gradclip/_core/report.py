@@ -74,6 +74,7 @@ class Report:
 
     __slots__ = ("_context", "_explanation", "_outcome", "_present", "_update", "_values", "_xp")
     _values: dict[str, Any]  # what the log is to keep beside this step
+    _explanation: Any
 
     def __init__(
         self, xp: Namespace, context: Context, outcome: Outcome, present: Sequence[Any] | None
@@ -207,6 +208,7 @@ class Report:
         outcome = Outcome(*map(self._xp.to_host, self._outcome))
         update = self._updated()
         slots = {"_update": update and tuple(map(self._xp.to_host, update))}
+        slots["_explanation"] = self.explanation
         return Report, (HOST, self._context, outcome, self._present), (None, slots)
 
     def _updated(self) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,16 +35,21 @@ def example_norms(
     direct = _direct(ends, outputs, seeds)
     if not direct:
         return None
-    losses = sum(batch.sums(x, (x * grad).float()) for x, grad in direct)
+    losses = _by_example(batch, [(x, x * grad) for x, grad in direct])
     try:
         with _disable_current_modes():  # it has many small operations, and writes to nothing
             return per_example_norms(list(grads), [losses], None, batch.size).numpy(force=True)
     except (RuntimeError, ValueError):  # the examples mix, as under batch normalisation
-        pulls = sum(batch.sums(x, grad.float().abs()) for x, grad in direct)
+        pulls = _by_example(batch, [(x, grad.abs()) for x, grad in direct])
         return _one_by_one(losses, list(grads), pulls.argsort(descending=True).tolist())
 
 
-def _one_by_one(losses: Any, params: list[Tensor], suspects: list[int]) -> np.ndarray:
+def _by_example(batch: Batch, pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
+    sums: list[Any] = [batch.sums(end, values.float()) for end, values in pairs]
+    return torch.stack(sums).sum(0)
+
+
+def _one_by_one(losses: Tensor, params: list[Tensor], suspects: list[int]) -> np.ndarray:
     """A backward pass for each of the first suspects, and for some that stand for the others."""
     norms, others = np.zeros(len(suspects)), suspects[_SUSPECTS:]
     sample = others[:: len(others) // _SUSPECTS + 1]
@@ -62,10 +68,11 @@ def _direct(ends: list[Tensor], outputs: Any, seeds: Any) -> list[tuple[Tensor, 
     """The gradient that reaches each of `ends` without passing through another of them."""
     found = []
 
-    def stopping(end: Tensor) -> Any:
-        return lambda grad: found.append((end, grad)) or torch.zeros_like(grad)
+    def stop(end: Tensor, grad: Tensor) -> Tensor:
+        found.append((end, grad))
+        return torch.zeros_like(grad)
 
-    hooks = [end.register_hook(stopping(end)) for end in ends]
+    hooks = [end.register_hook(partial(stop, end)) for end in ends]
     gradients(outputs, ends, seeds)
     for hook in hooks:
         hook.remove()

@@ -136,7 +136,7 @@ class Tracer(TorchDispatchMode):
             cause, (site, batched) = "backward", self.nodes.get(node._sequence_nr(), unseen)
         numbers = [x for x in named.values() if isinstance(x, float)]
         masking = kind == LOW and (name == "lift_fresh" or -math.inf in numbers)
-        counts = None if batched and not masking else []
+        counts: list[int] | None = None if batched and not masking else []
         return Origin(cause, site, kind, output.dtype, name, masking, counts)
 
     def _spoil(self, tensor: Tensor, origin: Origin, at_birth: bool, masked: bool = False) -> None:
