@@ -1,6 +1,7 @@
 """The one home of an eager clipper's state: its plan, history, last Report and listeners."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -61,8 +62,8 @@ class Ledger:
             self.restore(HOST, self.export())
         plan, state = self.plan, self.state
         limits = self.limits = plan.limits(HOST, state.step, self.epoch)
-        if plan.is_one_global_norm and loss_scale is None:
-            result = short_paths.step_on_host(backend, state, limits[0])
+        if (plan.is_one_global_norm or not plan.rules) and loss_scale is None:
+            result = short_paths.step_on_host(backend, state, limits[0] if limits else math.inf)
             if result is not None:
                 return result
         with np.errstate(all="ignore"):  # both sides of a `where` are computed

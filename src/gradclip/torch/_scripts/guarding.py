@@ -44,7 +44,7 @@ class Patch:
         self._unguarded: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
         self._misfits: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
         self._steps: weakref.WeakSet[Any] = weakref.WeakSet()  # of the clippers that it made
-        self._losses: list[Tensor] = []
+        self._losses: list[Any] = []
         self._scaled: tuple[int, Any] = (0, None)  # the id of a scaled loss, and that loss
         self._new_batch = self._in_backward = False
         self._replace = replace = Replacements()
@@ -52,12 +52,12 @@ class Patch:
         self._own_clips = OwnClips(replace, rules is not None, self._adopt_holders)
         replace.functions({_attach.attach: self._step_aside})
         replace.on_new_optimizer(self._new_optimizer)
-        replace.attribute(Step, "take", self._take)
+        replace.attribute(Step, "take", self._take, compiles=True)  # attach keeps the compiler out
         replace.attribute(torch.autograd, "backward", self._backward)
         replace.attribute(PerExample, "backward", self._backward_per_example)
         replace.attribute(torch.amp.GradScaler, "scale", self._scale)
-        replace.attribute(Optimizer, "zero_grad", self._zero_grad)
-        replace.attribute(nn.Module, "zero_grad", self._zero_grad)
+        replace.attribute(Optimizer, "zero_grad", self._zero_grad, compiles=True)
+        replace.attribute(nn.Module, "zero_grad", self._zero_grad, compiles=True)
         self._hooks = [register_optimizer_step_pre_hook(uncompiled(self._before_step))]
         if explain:  # it has to see the forward pass of the first step too
             hook = uncompiled(self._before_forward)
@@ -137,7 +137,7 @@ class Patch:
         except ValueError as error:
             clipper = self._attach(optimizer, self._rules, **options)
             warn(f"gradclip cannot explain the steps of this {type(optimizer).__name__}. {error}")
-        handed: dict[int | None, list[Earlier]] = {}  # a GPU's Reports come some steps late
+        handed: dict[int | None, Earlier] = {}  # a GPU's Reports come some steps late
         ledger, listener = clipper._ledger, functools.partial(restore, handed)
         if (explain := ledger.first_listener) is None:
             ledger.listeners.insert(0, listener)
@@ -178,7 +178,7 @@ class Patch:
             stem, suffix = os.path.splitext(str(self._log))
             clipper._ledger.log.__setstate__({"path": f"{stem}.{number}{suffix}", "every": None})
         if losses := self._losses:  # micro-batches add up, as their gradients do
-            clipper.record(loss=sum((x.to(losses[0].device) for x in losses[1:]), losses[0]))
+            clipper.record(loss=sum(losses[1:], losses[0]))
 
     def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self._in_backward:  # a checkpointed block has a backward pass of its own
@@ -191,7 +191,7 @@ class Patch:
             and not hasattr(tensors, "placements")
         ):
             scaled, loss = self._scaled
-            self._losses.append((loss if id(tensors) == scaled else tensors).detach().reshape(()))
+            self._losses.append(_kept(loss if id(tensors) == scaled else tensors))
         waiting = (
             [(p, mark_of(p)) for x in self._waiting for p in parameters_of(x)]
             if self._waiting
@@ -202,14 +202,15 @@ class Patch:
             result = backward(tensors, *args, **kwargs)
         finally:
             self._in_backward = False
-        self._adopt_holders(param for param, mark in waiting if mark_of(param) != mark)
+        if waiting:
+            self._adopt_holders(param for param, mark in waiting if mark_of(param) != mark)
         self._own_clips.after_backward()
         return result
 
     def _backward_per_example(self, backward: Any, clip: Any, losses: Any, **kwargs: Any) -> Any:
         """Its own backward pass starts from a stand-in, which is no loss."""
         examples = backward(clip, losses, **kwargs)
-        self._losses[-1:] = [losses.detach().mean()]
+        self._losses[-1:] = [_kept(losses.mean())]
         return examples
 
     def _scale(self, scale: Any, scaler: Any, outputs: Any) -> Any:
@@ -221,6 +222,11 @@ class Patch:
     def _zero_grad(self, zero_grad: Any, *args: Any, **kwargs: Any) -> Any:
         self._new_batch = True
         return zero_grad(*args, **kwargs)
+
+
+def _kept(loss: Tensor) -> Any:
+    """A number costs a tenth of a tensor, but on a GPU it would wait for the device."""
+    return loss.item() if loss.is_cpu else loss.detach().reshape(())
 
 
 def _family(optimizer: Optimizer) -> list[Optimizer]:

@@ -6,6 +6,7 @@ the guard skips that step.
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,22 +22,24 @@ from gradclip.torch._scripts.history import is_sharded, sizes
 from gradclip.torch._scripts.replacing import FSDP1, Replacements
 
 
-class Earlier(NamedTuple):
-    """What was done to one gradient: a factor, or where none can undo it, the norm from before."""
+class _Call(NamedTuple):
+    """A clip that acted: its factor, or where none can undo it, the norms from before."""
 
-    mark: tuple[int, int] = (0, 0)
-    factor: float = 1.0
-    norm: float | None = None
+    params: list[Tensor]
+    marks: list[Any]  # `mark_of` each; `None` once a step has used it
+    factor: float
+    norms: list[float] | None
 
 
-_UNTOUCHED = Earlier()
+Earlier = float | list[tuple[float, float | None]]
+"""What clips did to a step's gradients: one factor, or for each a factor and maybe its norm."""
 
 
 class OwnClips:
     def __init__(self, replace: Replacements, only_measure: bool, prepare: Callable[[Any], None]):
         self._replace, self._only_measure, self._prepare = replace, only_measure, prepare
-        self._guarded: dict[int, bool] = {}  # by the id of a parameter, as the next is
-        self._earlier: dict[int, tuple[Tensor, Earlier]] = {}
+        self._guarded: dict[int, bool] = {}  # by the id of a parameter
+        self._calls: list[_Call] = []
         self._last: Any = None
         arounds = {
             "clip_grad_norm_": self._by_norm,
@@ -55,20 +58,31 @@ class OwnClips:
     def after_backward(self) -> None:
         """Forget each clip whose gradient has been replaced or added to."""
         self._replace.method_if_imported(*FSDP1, "clip_grad_norm_", self._of_fsdp)
-        for key, (param, earlier) in list(self._earlier.items()):
-            if mark_of(param) != earlier.mark:
-                del self._earlier[key]
+        for call in self._calls:
+            pairs = zip(call.params, call.marks, strict=True)
+            call.marks[:] = [mark if mark == mark_of(param) else None for param, mark in pairs]
+        self._calls = list(filter(_is_pending, self._calls))
 
-    def hand_over(self, params: list[Tensor]) -> list[Earlier]:
-        """Call before a step: what the clips did to each of its gradients, if they did anything."""
+    def hand_over(self, params: list[Tensor]) -> Earlier:
+        """Call before a step, to learn what the clips did to its gradients."""
         if self._last != id(params):
             self.mark(params, guarded=True)
             self._last = id(params)
-        if not self._earlier:
-            return []
-        found = [self._earlier.pop(id(param), (param, _UNTOUCHED)) for param in params]
-        earlier = [x if id(param.grad) == x.mark[0] else _UNTOUCHED for param, x in found]
-        return earlier if any(x is not _UNTOUCHED for x in earlier) else []
+        if not (calls := self._calls):
+            return 1.0
+        if len(calls) == 1 and calls[0].norms is None and _is_current(calls[0], params):
+            return calls.pop().factor  # the usual case, at a third of the cost
+        found: dict[int, tuple[float, float | None]] = dict.fromkeys(map(id, params), (1.0, None))
+        for call in calls:
+            for i, (param, mark) in enumerate(zip(call.params, call.marks, strict=True)):
+                if id(param) in found:
+                    call.marks[i], (factor, norm) = None, found[id(param)]
+                    if mark and mark[0] == id(param.grad) and norm is None:
+                        norm = None if call.norms is None else call.norms[i] / factor
+                        found[id(param)] = factor * call.factor, norm
+        self._calls = list(filter(_is_pending, calls))
+        earlier = list(found.values())
+        return earlier[0][0] if set(earlier) == {(earlier[0][0], None)} else earlier
 
     # These have the signatures of torch's functions.
 
@@ -147,13 +161,11 @@ class OwnClips:
         return params, original if False in marks else None if True in marks else dropin
 
     def _remember(self, params: list[Any], factor: float, before: Any) -> None:
+        """A parameter without a gradient counts too, as it may have one on another rank."""
         if before is not None and is_sharded(params):  # these would be the norms of a shard
             return
-        for i, param in enumerate(params):  # one without a gradient may have it on another rank
-            _, product, norm = self._earlier.get(id(param), (param, _UNTOUCHED))[1]
-            if norm is None and before is not None:
-                norm = before[i].norm / product
-            self._earlier[id(param)] = param, Earlier(mark_of(param), product * factor, norm)
+        norms = None if before is None else [size.norm for size in before]
+        self._calls.append(_Call(params, [mark_of(param) for param in params], factor, norms))
 
 
 def mark_of(param: Tensor) -> tuple[int, int]:
@@ -161,35 +173,37 @@ def mark_of(param: Tensor) -> tuple[int, int]:
     return id(grad := param.grad), 0 if grad is None else grad._version
 
 
+def _is_pending(call: _Call) -> bool:
+    return any(mark and mark[0] != id(None) for mark in call.marks)
+
+
+def _is_current(call: _Call, params: list[Tensor]) -> bool:
+    """Whether it clipped just these parameters, and they still have the gradients that it left."""
+    same = len(params) == len(call.params) and all(map(operator.is_, params, call.params))
+    return same and all(call.marks) and call.marks[0][0] == id(params[0].grad)
+
+
 def _is_finite(params: list[Any]) -> bool:
     return bool(torch.isfinite(_dropins.clip_grad_norm_(params, math.inf)))
 
 
-def restore(handed: dict[int | None, list[Earlier]], report: Report) -> None:
+def restore(handed: dict[int | None, Earlier], report: Report) -> None:
     """A listener that makes a Report cover the script's clips too. `handed` is by step."""
-    earlier = handed.pop(report.step, None)
-    if not earlier or report.skipped:
+    earlier: Any = handed.pop(report.step, 1.0)
+    if earlier == 1 or report.skipped:
         return
     seen = report._outcome
     if report._xp is not HOST:
-        seen = type(seen)(*map(report._xp.to_host, seen))
-    after = (seen.norms * seen.multiplier).tolist()
-    if len(earlier) != len(after):  # FSDP1 flattens several tensors into one parameter
-        earlier = [earlier[0]] * len(after)
-    before = [
-        norm / x.factor if x.norm is None else x.norm
-        for norm, x in zip(after, earlier, strict=True)
-    ]
-    factors = [norm / was if was else 1.0 for norm, was in zip(after, before, strict=True)]
-    norms = np.array(before)
-    report._xp, report._outcome = (
-        HOST,
-        seen._replace(
-            norm=math.hypot(*before),
-            clipped=True,
-            norms=norms,
-            raw_norms=norms,
-            multiplier=1.0,
-            factors=np.array(factors),
-        ),
-    )
+        report._xp, seen = HOST, type(seen)(*map(report._xp.to_host, seen))
+    if isinstance(earlier, float):
+        norm, multiplier = seen.norm / earlier, seen.multiplier / earlier
+        report._outcome = seen._replace(
+            norm=norm, multiplier=multiplier, clipped=True, factors=earlier
+        )
+    elif len(earlier) == len(seen.norms):  # it is not where FSDP1 has flattened tensors into one
+        after = seen.norms * seen.multiplier
+        pairs = zip(after.tolist(), earlier, strict=True)
+        norms = np.array([x / factor if norm is None else norm for x, (factor, norm) in pairs])
+        factors = np.divide(after, norms, out=np.ones_like(norms), where=norms > 0)
+        changes = {"norm": math.hypot(*norms), "multiplier": 1.0, "clipped": True}
+        report._outcome = seen._replace(norms=norms, raw_norms=norms, factors=factors, **changes)

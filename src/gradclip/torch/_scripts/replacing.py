@@ -31,15 +31,19 @@ class Replacements:
 
     def functions(self, arounds: dict[Any, Around], spare: Iterable[Any] = ()) -> None:
         """Replace them in every module but `spare`, so also where `from … import` put them."""
-        new = {id(old): self._wrapper(old, around) for old, around in arounds.items()}
+        new = {id(old): self._wrapper(old, uncompiled(around)) for old, around in arounds.items()}
         self._functions |= {id(each): each.__wrapped__ for each in new.values()}
         _rebind(new, list(spare))
 
-    def attribute(self, owner: Any, name: str, around: Around) -> None:
-        """Replace it in one class or module, unless that has been done."""
+    def attribute(self, owner: Any, name: str, around: Around, compiles: bool = False) -> None:
+        """Replace it in one class or module, once. `compiles` spares the cost of `uncompiled`."""
         if (owner, name) not in self._methods:
             self._methods[owner, name] = vars(owner)[name]
-            setattr(owner, name, self._wrapper(vars(owner)[name], around))
+            setattr(
+                owner,
+                name,
+                self._wrapper(vars(owner)[name], around if compiles else uncompiled(around)),
+            )
 
     def method_if_imported(self, module: str, kind: str, name: str, around: Around) -> None:
         if (owner := getattr(sys.modules.get(module), kind, None)) is not None:
@@ -63,8 +67,6 @@ class Replacements:
                 setattr(owner, name, original)
 
     def _wrapper(self, original: Any, around: Around) -> Any:
-        around = uncompiled(around)
-
         @functools.wraps(original)
         def replacement(*args: Any, **kwargs: Any) -> Any:
             return around(original, *args, **kwargs) if self._active else original(*args, **kwargs)
