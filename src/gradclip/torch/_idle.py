@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from gradclip._core.idle import IdleSteps
 from gradclip._rules.checks import warn
+from gradclip.torch._deepspeed import refuse_hidden_gradients
 
 
 class IdleCount(IdleSteps):
@@ -27,6 +28,7 @@ class IdleCount(IdleSteps):
                 "gradients. Pass the parameters instead."
             )
         elif any(getattr(param, "requires_grad", False) for param in params):
+            refuse_hidden_gradients(params)  # an engine may have taken them since the last clip
             self.count(False)
 
 

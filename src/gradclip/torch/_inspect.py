@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from gradclip._core.inspection import Inspection, Item
 from gradclip._rules.checks import warn
 from gradclip._rules.selection import Entry
+from gradclip.torch._deepspeed import refuse_hidden_gradients, refuse_inner_optimizer
 from gradclip.torch._names import (
     Params,
     as_list,
@@ -43,6 +44,9 @@ def inspect(params: Params | torch.optim.Optimizer) -> Inspection:
     total                       5                4                        0
     """
     items = _items(params)
+    refuse_hidden_gradients([item.weight for item in items])
+    if not items and hasattr(params, "param_groups"):  # ZeRO 3 empties them between steps
+        refuse_inner_optimizer(params)
     if is_distributed() and any_fsdp1_shard([x for i in items for x in (i.grad, i.weight)]):
         warn(
             "These are shards under FSDP1, so every figure is of this rank's part only. A "

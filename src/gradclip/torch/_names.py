@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from gradclip._rules.selection import Entry, distinct
+from gradclip.torch._deepspeed import is_engine
 from gradclip.torch._layouts import output_units, own_parameters
 
 Params: TypeAlias = nn.Module | Tensor | Iterable[Any]
@@ -25,7 +26,8 @@ def named_layers(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.M
     yield prefix, model
     for name, child in model._modules.items():
         if child is not None:
-            wrapped = name in _WRAPPED or (name == "module" and isinstance(model, _PARALLEL))
+            parallel = name == "module" and (isinstance(model, _PARALLEL) or is_engine(model))
+            wrapped = parallel or name in _WRAPPED
             yield from named_layers(child, prefix if wrapped else f"{prefix}{name}.")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from gradclip.torch._deepspeed import refuse_hidden_gradients
 from gradclip.torch._introspect import instances
 
 # The names under which two-pass optimizers, such as SAM, offer the halves of a step.
@@ -22,8 +23,6 @@ _SHARDING_PACKAGES = {
 _OWN_CLIPS = ("clip_grad_norm", "clip_master_grads", "clip_main_grads", "skip_synchronize")
 # What those packages set on a parameter whose gradient is a shard, or is kept elsewhere.
 _MARKS = {
-    "ds_id": "DeepSpeed",
-    "_hp_mapping": "DeepSpeed",
     "main_grad": "Megatron",
     "_is_sharded": "XLA's or FairScale's FSDP",
 }
@@ -79,6 +78,7 @@ def refuse_optimizer(optimizer: Any, members: Sequence[Any]) -> None:
 
 def refuse_hidden_shards(params: Sequence[Any]) -> None:
     """Raise if a library has sharded these parameters, or moved their gradients, out of sight."""
+    refuse_hidden_gradients(params)
     for attributes in filter(None, (getattr(param, "__dict__", None) for param in params)):
         for mark in _MARKS.keys() & attributes.keys():
             if attributes[mark] is not False:

@@ -12,6 +12,7 @@ from gradclip._core.plan import Result
 from gradclip._rules.checks import warn
 from gradclip._rules.namespace import HOST
 from gradclip._rules.selection import Entry, Held, parts
+from gradclip.torch._deepspeed import refuse_inner_optimizer
 from gradclip.torch._engines import checked_engine, open_gradients
 from gradclip.torch._idle import IdleCount
 from gradclip.torch._names import (
@@ -135,6 +136,7 @@ class OptimizerSource(Source):
         return groups[0]["params"] if len(groups) == 1 else [p for g in groups for p in g["params"]]
 
     def _entries(self, ledger: Ledger) -> tuple[list[Entry], list[Entry]]:
+        refuse_inner_optimizer(self.optimizer)
         groups = self.optimizer.param_groups
         if self.model is None:
             if not any("param_names" in group for group in groups):

@@ -24,6 +24,7 @@ from gradclip.torch._attach.update import UpdateHook
 from gradclip.torch._attach.wrappers import WrapperHook
 from gradclip.torch._clipper import Clipper
 from gradclip.torch._combine import Combined
+from gradclip.torch._deepspeed import engine_of
 from gradclip.torch._explain import Explain, Recorder, checked_option
 from gradclip.torch._optimizers import layers_of
 from gradclip.torch._sharded import join
@@ -34,7 +35,7 @@ _attached: "weakref.WeakSet[AttachedClipper]" = weakref.WeakSet()
 
 
 def attach(
-    optimizer: Optimizer,
+    optimizer: Optimizer | nn.Module,
     rules: Rules,
     *,
     model: nn.Module | None = None,
@@ -51,8 +52,8 @@ def attach(
     A step with NaN or inf is skipped, and the clipper's state travels in `optimizer.state_dict()`.
 
     Args:
-        optimizer: Any PyTorch optimizer, or one that wraps another. One whose update a clip could
-            not bound is refused, with the reason.
+        optimizer: Any PyTorch optimizer, one that wraps another, or a DeepSpeed engine. One whose
+            update a clip could not bound is refused, with the reason.
         rules: A rule, a list of rules, or their text. An empty list only measures and guards.
         model: The module that supplies the parameters' names and layouts.
         nonfinite: What NaN or inf leads to: `"skip"` the step, `"raise"`, or `"zero"` the elements.
@@ -77,6 +78,11 @@ def attach(
     >>> clipper.report
     Report(step=0, norm=5, norm_after=1, clipped=True, skipped=False)
     """
+    if (deepspeed := engine_of(optimizer, model)) is not None:
+        from gradclip.torch._deepspeed.hook import attach_engine
+
+        ledger = Ledger(rules, Guard(nonfinite, max_skips), log, log_every)
+        return attach_engine(deepspeed, ledger, model, engine, split_over, explain)
     layers, explain = layers_of(optimizer), checked_option(explain, split_over)
     ledger = Ledger(rules, Guard(nonfinite, max_skips), log, log_every)
     return AttachedClipper(

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
+from gradclip.torch._deepspeed import refuse_hidden_gradients
 from gradclip.torch._explain.batch import dense
 from gradclip.torch._explain.tracer import named_arguments
 from gradclip.torch._sharded import any_sharded, is_distributed
@@ -33,6 +34,7 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model must be a torch.nn.Module, but got a {type(model).__name__}.")
     if isinstance(model, torch.jit.ScriptModule):
         raise ValueError("explain cannot see inside TorchScript. Pass the original module.")
+    refuse_hidden_gradients(list(model.parameters()))
     if is_distributed() and (
         any_sharded(list(model.parameters()))
         or any(isinstance(layer, nn.SyncBatchNorm) for layer in model.modules())

@@ -10,6 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 from gradclip._rules import checks
 from gradclip._rules.norms import Scale, shrink
 from gradclip.torch import _names
+from gradclip.torch._deepspeed import refuse_hidden_gradients
 from gradclip.torch._device.namespace import namespace_of
 from gradclip.torch._per_example.gradients import Gradients, untouched
 from gradclip.torch._per_example.graph import Edge, Graph
@@ -168,9 +169,10 @@ class Source:
             [e.owner for e in self._listed] if model is None else _names.module_parameters(model)
         )
         if (found := list(map(id, params))) != self._known[0]:
-            if any_sharded(params) or any(hasattr(param, "ds_id") for param in params):
+            refuse_hidden_gradients(params)
+            if any_sharded(params):
                 raise ValueError(
-                    "PerExample cannot serve FSDP, DTensors or ZeRO 3, which split a layer's "
+                    "PerExample cannot serve FSDP or DTensors, which split a layer's "
                     "gradient over ranks before its examples can be told apart. Use DDP."
                 )
             self._known = found, self._listed if model is None else _names.module_entries(model)

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradclip._rules.checks import warn
 from gradclip._rules.text import Rules
 from gradclip.torch import _attach
+from gradclip.torch._deepspeed import refuse_inner_optimizer
 from gradclip.torch._introspect import instances
 from gradclip.torch._optimizers import _members, parameters_of
 from gradclip.torch._per_example.clipping import PerExample
@@ -119,9 +120,11 @@ class Patch:
             self._unguarded.update(dict.fromkeys(family, ""))
             return
         try:
+            refuse_inner_optimizer(optimizer)  # attaching would turn DeepSpeed's own clip off
             self._guard(family[0])
         except (TypeError, ValueError) as error:
             try:
+                refuse_inner_optimizer(optimizer)
                 self._attach(family[0], []).detach()
             except (TypeError, ValueError) as refusal:
                 self._unguarded.update(dict.fromkeys(family, str(refusal)))

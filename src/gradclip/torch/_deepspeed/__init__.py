@@ -1,0 +1,91 @@
+"""Clipping inside a DeepSpeed engine. Only this module is imported until an engine is met.
+
+source   this rank's part of each gradient      checks   what is refused, and the engine's own clip
+hook     the engine's step, the fold, the skip
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradclip.torch._introspect import instances
+
+REMEDY = (
+    "Call attach(engine, rules) on the engine that deepspeed.initialize returns, and read the "
+    "norms in clipper.report."
+)
+_MARKS = frozenset({"ds_id", "_hp_mapping"})  # what ZeRO sets on the parameters that it shards
+
+# The dtype of each parameter that no engine hid, since a search takes 0.1 s. An engine that takes
+# it later either marks it or makes it float16.
+_cleared = WeakIdKeyDictionary()
+
+
+def is_engine(thing: Any) -> bool:
+    return isinstance(thing, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ()))
+
+
+def engine_of(optimizer: Any, model: Any = None) -> Any:
+    """The engine that `optimizer` is, or whose parameter groups it has. Otherwise `None`."""
+    if is_engine(optimizer):
+        return optimizer
+    if not _has_started():
+        return None
+    groups = _groups(optimizer)
+    engines = [model] if is_engine(model) else _engines()
+    return next((x for x in engines if groups and _groups(x.basic_optimizer) == groups), None)
+
+
+def refuse_inner_optimizer(optimizer: Any) -> None:
+    """Raise if an engine steps this optimizer, on its shards and after a clip of its own."""
+    if _has_started() and any(_groups(x.basic_optimizer) & _groups(optimizer) for x in _engines()):
+        raise ValueError(
+            f"A DeepSpeed engine has taken over this {type(optimizer).__name__}, which no longer "
+            f"sees the whole gradients. If it was attached first, detach() it. {REMEDY}"
+        )
+
+
+def refuse_hidden_gradients(params: Sequence[Any]) -> None:
+    """Raise if an engine shards the gradients of these parameters, or keeps them scaled."""
+    if not _has_started():
+        return
+    params = [param for param in params if isinstance(param, Tensor)]
+    new = [param for param in params if _cleared.get(param) != param.dtype]
+    marked = any(_MARKS & vars(param).keys() for param in params)
+    if marked or (new and not _hidden().isdisjoint(map(id, new))):
+        raise ValueError(
+            "gradclip cannot use .grad of these parameters: under DeepSpeed it holds one rank's "
+            f"part of the gradients, a scaled copy or nothing, so the norm would be wrong. {REMEDY}"
+        )
+    for param in new:
+        _cleared[param] = param.dtype
+
+
+def _has_started() -> bool:
+    """Accelerate imports DeepSpeed wherever it is installed, so the import alone says nothing."""
+    comm = sys.modules.get("deepspeed.comm")
+    return comm is not None and comm.is_initialized()
+
+
+def _engines() -> list[Any]:
+    found = instances(sys.modules["deepspeed"].DeepSpeedEngine)
+    return [x for x in found if "module" in vars(x) and "_destroyed" not in vars(x)]
+
+
+def _groups(optimizer: Any) -> set[int]:
+    return set(map(id, getattr(optimizer, "param_groups", ())))
+
+
+def _hidden() -> set[int]:
+    found: set[int] = set()
+    for engine in _engines():
+        own = set(map(id, engine.module.parameters()))
+        groups = getattr(engine.basic_optimizer, "param_groups", ())
+        if engine.optimizer is not engine.basic_optimizer:  # it steps master copies
+            found |= {id(param) for group in groups for param in group["params"]} - own
+        if engine.zero_optimization() or engine.fp16_enabled():
+            found |= own
+    return found
