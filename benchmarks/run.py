@@ -19,7 +19,7 @@ def agent():
 def main():
     with tempfile.TemporaryDirectory() as folder:
         ways = {"without gradclip": None, "`run`": [None], "`run --rules`": ["GlobalNorm(0.5)"]}
-        agents, active = {name: agent() for name in ways}, []
+        train, active = agent().train, []
 
         def switch_to(name):
             """A patch covers the whole process, so it is put on for each turn, and warmed up."""
@@ -27,10 +27,10 @@ def main():
                 active.pop()()
             if ways[name]:
                 active.append(patch(*ways[name], log=Path(folder, "run.jsonl")))
-            agents[name].train()
+            train()
 
         times = interleave(
-            {name: agents[name].train for name in ways},
+            dict.fromkeys(ways, train),
             prepare={name: lambda name=name: switch_to(name) for name in ways},
             seconds=25,
         )

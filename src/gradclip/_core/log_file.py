@@ -5,6 +5,7 @@ in a kill, or to write twice after a fork.
 """
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -185,11 +186,14 @@ class LogFile:
         )
 
 
+_quoted = functools.lru_cache(256)(json.dumps)
+
+
 def _beside(report: Report, values: dict[str, float]) -> str:
     """The keys of what only some runs have."""
     text = ""
     if values:
-        pairs = ",".join([f"{json.dumps(name)}:{_number(x)}" for name, x in values.items()])
+        pairs = ",".join([f"{_quoted(name)}:{_number(x)}" for name, x in values.items()])
         text += f',"values":{{{pairs}}}'
     if (ratio := report.update_ratio) is not None:
         clipped = "true" if report.update_clipped else "false"

@@ -11,15 +11,13 @@ from torch.optim import Optimizer
 
 def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, which would take a fifth of a small clip, only where it matters."""
-    disabled = torch.compiler.disable(function)
+    disabled = torch._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))
     compiler = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
 
-    def call(*args: Any) -> Any:
-        return (
-            disabled(*args)
-            if torch.compiler.is_dynamo_compiling() or compiler()
-            else function(*args)
-        )
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or compiler():  # type: ignore[misc]
+            return disabled(*args, **kwargs)
+        return function(*args, **kwargs)
 
     return disabled if compiler is None else call
 

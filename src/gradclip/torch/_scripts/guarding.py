@@ -15,12 +15,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradclip._rules.checks import warn
 from gradclip._rules.text import Rules
 from gradclip.torch import _attach
+from gradclip.torch._attach.methods import outside_compiler
 from gradclip.torch._deepspeed import refuse_inner_optimizer
 from gradclip.torch._introspect import instances
 from gradclip.torch._optimizers import _members, parameters_of
 from gradclip.torch._per_example.clipping import PerExample
 from gradclip.torch._scripts.own_clips import Earlier, OwnClips, mark_of, restore
-from gradclip.torch._scripts.replacing import Models, Replacements, uncompiled
+from gradclip.torch._scripts.replacing import Models, Replacements
 from gradclip.torch._step import Step
 
 # One NaN reward spoils each of the 320 steps that PPO takes on a rollout, and the next is sound.
@@ -53,15 +54,15 @@ class Patch:
         self._own_clips = OwnClips(replace, rules is not None, self._adopt_holders)
         replace.functions({_attach.attach: self._step_aside})
         replace.on_new_optimizer(self._new_optimizer)
-        replace.attribute(Step, "take", self._take, compiles=True)  # attach keeps the compiler out
+        replace.attribute(Step, "take", self._take)
         replace.attribute(torch.autograd, "backward", self._backward)
         replace.attribute(PerExample, "backward", self._backward_per_example)
         replace.attribute(torch.amp.GradScaler, "scale", self._scale)
-        replace.attribute(Optimizer, "zero_grad", self._zero_grad, compiles=True)
-        replace.attribute(nn.Module, "zero_grad", self._zero_grad, compiles=True)
-        self._hooks = [register_optimizer_step_pre_hook(uncompiled(self._before_step))]
+        replace.attribute(Optimizer, "zero_grad", self._zero_grad)
+        replace.attribute(nn.Module, "zero_grad", self._zero_grad)
+        self._hooks = [register_optimizer_step_pre_hook(outside_compiler(self._before_step))]
         if explain:  # it has to see the forward pass of the first step too
-            hook = uncompiled(self._before_forward)
+            hook = outside_compiler(self._before_forward)
             self._hooks.append(nn.modules.module.register_module_forward_pre_hook(hook))
         _active.append(self)
 

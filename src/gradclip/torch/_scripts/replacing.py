@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradclip.torch._attach.methods import outside_compiler
 from gradclip.torch._introspect import instances
 from gradclip.torch._names import module_parameters
 
@@ -31,18 +31,18 @@ class Replacements:
 
     def functions(self, arounds: dict[Any, Around], spare: Iterable[Any] = ()) -> None:
         """Replace them in every module but `spare`, so also where `from … import` put them."""
-        new = {id(old): self._wrapper(old, uncompiled(around)) for old, around in arounds.items()}
+        new = {id(old): self._wrapper(old, around) for old, around in arounds.items()}
         self._functions |= {id(each): each.__wrapped__ for each in new.values()}
         _rebind(new, list(spare))
 
-    def attribute(self, owner: Any, name: str, around: Around, compiles: bool = False) -> None:
-        """Replace it in one class or module, once. `compiles` spares the cost of `uncompiled`."""
+    def attribute(self, owner: Any, name: str, around: Around) -> None:
+        """Replace it in one class or module, once."""
         if (owner, name) not in self._methods:
             self._methods[owner, name] = vars(owner)[name]
             setattr(
                 owner,
                 name,
-                self._wrapper(vars(owner)[name], around if compiles else uncompiled(around)),
+                self._wrapper(vars(owner)[name], around),
             )
 
     def method_if_imported(self, module: str, kind: str, name: str, around: Around) -> None:
@@ -67,6 +67,8 @@ class Replacements:
                 setattr(owner, name, original)
 
     def _wrapper(self, original: Any, around: Around) -> Any:
+        around = outside_compiler(around)
+
         @functools.wraps(original)
         def replacement(*args: Any, **kwargs: Any) -> Any:
             return around(original, *args, **kwargs) if self._active else original(*args, **kwargs)
@@ -81,11 +83,6 @@ def _rebind(new: dict[int, Any], spare: list[Any]) -> None:
             names = object.__getattribute__(module, "__dict__")  # vars() wakes a lazy module
             if not new.keys().isdisjoint(map(id, names.values())):
                 names.update({name: new[id(x)] for name, x in names.items() if id(x) in new})
-
-
-def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As `torch.compiler.disable`, without importing the compiler before it is needed."""
-    return torch._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))
 
 
 class Models:

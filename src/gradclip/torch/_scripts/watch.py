@@ -29,6 +29,7 @@ from gradclip._rules.fixed import GlobalNorm, Value
 from gradclip._rules.text import describe
 from gradclip.torch import _attach, _dropins
 from gradclip.torch._arguments import _flatten
+from gradclip.torch._attach.methods import outside_compiler
 from gradclip.torch._introspect import callers, is_checkpoint_probe
 from gradclip.torch._names import module_entries
 from gradclip.torch._optimizers import parameters_of
@@ -43,7 +44,7 @@ from gradclip.torch._scripts.history import (
     sizes,
     total,
 )
-from gradclip.torch._scripts.replacing import FSDP1, Models, Replacements, uncompiled
+from gradclip.torch._scripts.replacing import FSDP1, Models, Replacements
 from gradclip.torch._scripts.verdict import BEFORE_AVERAGE, OF_SHARD, Place, Verdict
 from gradclip.torch._sharded import is_distributed
 from gradclip.torch._step import Step
@@ -112,8 +113,8 @@ class Watcher:
         if torch.distributed.is_available():
             replace.attribute(torch.distributed, "all_reduce", self._all_reduce)
         self._handles = [
-            register_optimizer_step_pre_hook(uncompiled(self._before_step)),
-            register_optimizer_step_post_hook(uncompiled(self._after_step)),
+            register_optimizer_step_pre_hook(outside_compiler(self._before_step)),
+            register_optimizer_step_post_hook(outside_compiler(self._after_step)),
         ]
 
     def _follow_libraries(self) -> None:
