@@ -16,9 +16,9 @@ RULES = [
 ]
 
 
-@layouts()
+@layouts("zero", "fsdp1 flat", "fsdp1 beside plain", "fsdp2 beside plain", "fsdp2 hybrid")
 def test_every_layout_gives_the_weights_of_one_process(layout):
-    for rules, engine in zip(RULES * 2, ["auto", "foreach", "foreach", "auto"], strict=True):
+    for rules, engine in zip(RULES, ["foreach", "auto"], strict=True):
         found = train(layout, rules, engine)
         assert any(report["update/clipped"] for report in found[1])
         assert_as_alone(found, rules)

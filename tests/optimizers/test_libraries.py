@@ -170,6 +170,8 @@ def test_int8_weights_under_agc_and_inspect(engine):
     model = network()
     quantize_(model, int8_weight_only_quantized_training())
     optimizer = torchao.optim._AdamW(model.parameters())
+    with pytest.raises(ValueError, match=r"'0\.weight', which is sparse or quantized"):
+        attach(optimizer, "UpdateNorm()", model=model)
     clipper = attach(optimizer, AGC(0.01), model=model, engine=engine)
     (100 * model(torch.randn(8, 64))).square().mean().backward()
     weight = model[0].weight.dequantize().detach()

@@ -17,7 +17,7 @@ from torch import nn
 
 import gradclip
 from gradclip import GlobalNorm, UpdateNorm
-from gradclip.torch import Clipper, _update, attach
+from gradclip.torch import Clipper, _update, attach, combine
 
 torch.set_num_threads(1)
 
@@ -102,6 +102,10 @@ def lookahead(params):
 
 OPTIMIZERS = {
     "adamw": (lambda p: torch.optim.AdamW(p, lr=0.3, weight_decay=1.0), plainly),
+    "combined": (
+        lambda p: combine(torch.optim.Muon(p[::2], lr=1), torch.optim.Adam(p[1::2])),
+        in_closure,
+    ),
     "lion": (lambda p: pytorch_optimizer.Lion(p, lr=0.3), in_closure),
     "lookahead": (lookahead, plainly),
     "lookahead, closure": (lookahead, in_closure),
@@ -145,7 +149,9 @@ def test_the_whole_step_is_limited_and_the_state_is_left(name):
         assert clipper.report.update_clipped
 
 
-@pytest.mark.parametrize("name", ["adamw", "lion", "lookahead, closure", "sam by halves"])
+@pytest.mark.parametrize(
+    "name", ["adamw", "combined", "lion", "lookahead, closure", "sam by halves"]
+)
 def test_no_copy_is_held_during_forward_and_backward(name, monkeypatch):
     copies, copy_of, model = [], _update.copy_of, network()
 
@@ -295,3 +301,11 @@ def test_it_is_refused_where_only_gradients_are_seen():
     for call in clipper.clip, lambda: Clipper(network(), "[AutoClip(), UpdateNorm()]"):
         with pytest.raises(ValueError, match=r"only gradients.*attach\(optimizer, rules\)"):
             call()
+
+
+def test_a_sparse_weight_is_refused():
+    named = [("w", nn.Parameter(torch.eye(2).to_sparse())), ("b", nn.Parameter(torch.ones(1)))]
+    optimizer = torch.optim.SGD(named)
+    with pytest.raises(ValueError, match="'w', which is sparse or quantized"):
+        attach(optimizer, UpdateNorm())
+    attach(optimizer, UpdateNorm(exclude="w"))

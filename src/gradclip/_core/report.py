@@ -207,9 +207,10 @@ class Report:
         """A copy holds plain values, so that it opens without the framework or the device."""
         outcome = Outcome(*map(self._xp.to_host, self._outcome))
         update = self._updated()
-        slots = {"_update": update and tuple(map(self._xp.to_host, update))}
-        slots["_explanation"] = self.explanation
-        return Report, (HOST, self._context, outcome, self._present), (None, slots)
+        slots = {} if update is None else {"_update": tuple(map(self._xp.to_host, update))}
+        slots |= {} if self.explanation is None else {"_explanation": self.explanation}
+        arguments = HOST, self._context, outcome, self._present
+        return Report, arguments, (None, slots) if slots else None
 
     def _updated(self) -> Any:
         """The fields of the core's `Update`, or `None` without that rule."""

@@ -4,6 +4,7 @@ copies  the copy, on the CPU kernels or on any device      shards  its norms, ac
 """
 
 import math
+from itertools import compress
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from gradclip._core.update import Update, limit_update
 from gradclip._rules.norms import Scale
 from gradclip._rules.selection import select
 from gradclip._rules.update import Sizes, UpdateNorm
+from gradclip.torch._device.traits import is_wrapper
 from gradclip.torch._device.transfer import Backlog, LateReport, LateUpdate
 from gradclip.torch._sources import Source
 from gradclip.torch._update.copies import copy_of
@@ -30,17 +32,16 @@ class UpdateLimit:
         self._trained: list[bool] = []
         self._copies: list[Any] | None = None
         self._pending: tuple[Report, Any] | None = None  # with the ratio of its step
+        self._select()
 
     def begin(self) -> None:
         """Copy the weights, unless this step has."""
         if self._copies is not None:
             return
-        source, rule = self._source, self._rule
+        source = self._source
         source.follow(self._ledger)
         if self._selection[0] is not source.params:
-            sharding, entries = source._sharding, source.entries
-            entries = entries if sharding is None else sharding._unflattened(entries)
-            self._selection = source.params, select(entries, rule.only, rule.exclude)
+            self._select()
         self._trained = [_is_trained(param) for param in source.params]
         with torch.no_grad():
             self._copies = [copy_of(weights, source._engine) for weights in self._weights()[0]]
@@ -64,6 +65,19 @@ class UpdateLimit:
                 update = self._limit(copies, pending[1])
             copies.clear()  # before a listener can keep this frame alive
             self._announce(pending[0], update)
+
+    def _select(self) -> None:
+        source, rule = self._source, self._rule
+        sharding, entries = source._sharding, source.entries
+        entries = entries if sharding is None else sharding._unflattened(entries)
+        selected = select(entries, rule.only, rule.exclude)
+        for entry in compress(entries, selected):
+            if getattr(entry.owner, "requires_grad", False) and not _is_dense(entry.owner):
+                raise ValueError(
+                    f"UpdateNorm cannot shorten an update of {entry.name!r}, which is sparse or "
+                    "quantized. Leave that weight out with exclude=."
+                )
+        self._selection = source.params, selected
 
     def _limit(self, copies: list[Any], ratio: Any) -> Update:
         groups, shards = self._weights()
@@ -111,3 +125,9 @@ class UpdateLimit:
 def _is_trained(param: Tensor) -> bool:
     """An optimizer applies any `.grad`, also that of a parameter which has been frozen since."""
     return not is_lazy(param) and (param.requires_grad or param.grad is not None)
+
+
+def _is_dense(param: Any) -> bool:
+    local = getattr(param, "_local_tensor", param)
+    quantized = is_wrapper(local) and type(local).dequantize is not Tensor.dequantize
+    return local.layout is torch.strided and not quantized

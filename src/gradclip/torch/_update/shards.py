@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradclip._rules.namespace import Namespace
@@ -19,7 +20,8 @@ class WeightShards:
     def __init__(
         self, params: Sequence[Tensor], trained: Sequence[Any], split: Split | None, engine: str
     ) -> None:
-        self._shards, self._split, self._device = Shards(params, trained), split, params[0].device
+        self._shards, self._split = Shards(params, trained), split
+        self._device = params[0].device if params else torch.device("cpu")
         self._engine = "auto" if engine == "auto" else "foreach"
         if self._shards.fault is not None:
             raise self._shards.fault
