@@ -57,7 +57,7 @@ bench: .venv/.dev $(if $(HAS_MXNET),.venv-mxnet/.ready)
 	$(if $(HAS_MXNET),$(MXNET_BIN)/python benchmarks/mxnet_dropin.py)
 
 evidence: .venv/.demo
-	$(BIN)/python $(PIP) matplotlib
+	$(BIN)/python $(PIP) $$(grep -E '^(matplotlib|peft|scikit-learn|transformers)' requirements/dev.txt)
 	$(BIN)/python examples/evidence.py
 
 sanitize: .venv/.dev

@@ -1,4 +1,4 @@
-"""Small models of the text of Python's help topics, for demo.py and evidence.py."""
+"""Small models of the text of Python's help topics, for demo.py and tasks.py."""
 
 import functools
 from collections import OrderedDict
@@ -15,11 +15,11 @@ WINDOW = 32
 
 
 class Recurrent(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int = 128) -> None:
         super().__init__()
         self.embedding = nn.Embedding(len(LETTERS), 32)
-        self.rnn = nn.RNN(32, 128, batch_first=True)
-        self.head = nn.Linear(128, len(LETTERS))
+        self.rnn = nn.RNN(32, width, batch_first=True)
+        self.head = nn.Linear(width, len(LETTERS))
 
     def forward(self, letters: torch.Tensor) -> torch.Tensor:
         return self.head(self.rnn(self.embedding(letters))[0])
@@ -43,6 +43,31 @@ class Residual(nn.Module):
         for block in self.blocks:
             hidden = hidden + block(hidden)
         return self.head(hidden)
+
+
+class Transformer(nn.Module):
+    """Two causal blocks, which normalise first."""
+
+    def __init__(self, width: int = 32) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(len(LETTERS), width)
+        self.positions = nn.Embedding(WINDOW, width)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 2, 2 * width, 0.0, batch_first=True, norm_first=True)
+            for _ in range(2)
+        )
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, len(LETTERS))
+        for table in (self.embedding, self.positions):
+            nn.init.normal_(table.weight, std=0.02)  # as in GPT-2
+
+    def forward(self, letters: torch.Tensor) -> torch.Tensor:
+        length = letters.shape[1]
+        hidden = self.embedding(letters) + self.positions.weight[:length]
+        mask = nn.Transformer.generate_square_subsequent_mask(length)
+        for block in self.blocks:
+            hidden = block(hidden, mask, is_causal=True)
+        return self.head(self.norm(hidden))
 
 
 @functools.cache

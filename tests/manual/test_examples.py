@@ -23,7 +23,8 @@ def test_the_demo_shows_clipping_saving_a_run(tmp_path):
 
 
 def test_the_evidence_has_the_rows_of_its_page(tmp_path):
-    output = run("evidence.py", "--steps", "2", "--seeds", "1", "--plot", tmp_path / "plot.png")
+    short = "--steps", "2", "--seeds", "1", "--workers", "1"
+    output = run("evidence.py", *short, "--plot", tmp_path / "plot.png")
     page = (ROOT / "docs/which-rule.md").read_text(encoding="utf-8").partition("## The evidence")[2]
     first_cells = re.compile(r"^\| (.*?) \|", re.M)
     assert first_cells.findall(output) == first_cells.findall(page)
