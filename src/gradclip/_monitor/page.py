@@ -223,7 +223,7 @@ def _trouble(run: Run) -> str:
     rare = broken.mean() <= 0.01 and not broken[-1]
     handled = rare and run.skipped is not None and run.skipped[broken].all()
     claims = [x.claim for x in findings(run) if x.level == "bad"]
-    return " ".join(f"{x}." for x in claims if not (handled and x.startswith("NaN or inf")))
+    return " · ".join(x for x in claims if not (handled and x.startswith("NaN or inf")))
 
 
 def _section(index: int, run: Run, heat: bool, thinned: bool) -> str:
