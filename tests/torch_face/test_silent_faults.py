@@ -12,7 +12,7 @@ from training import assert_same, parameter
 
 import gradclip.torch._appliers
 from gradclip import AGC, AutoClip, GlobalNorm, NonFiniteGradientError, Value
-from gradclip.torch import Clipper, attach, clip_grad_norm_, clip_grad_value_, inspect
+from gradclip.torch import Clipper, attach, clip_grad_norm_, clip_grad_value_, combine, inspect
 
 pytestmark = pytest.mark.filterwarnings("ignore:Step . has NaN")
 
@@ -137,8 +137,9 @@ class Wrapper:
         (lambda self, w: w.grad.data.add_(30), [34, 34, 34]),
         (lambda self, w: setattr(w, "grad", w.grad * 10), [40, 40, 40]),
         (lambda self, w: w.grad.sum() if self.count == 1 else w.grad.mul_(10), [4, 10, 40]),
+        (lambda self, w: w.grad.data.mul_(1 if self.count == 1 else 10), [4, 10, 40]),
     ],
-    ids=["through data", "replaced", "only later"],
+    ids=["through data", "replaced", "only later", "later through data"],
 )
 def test_a_wrapper_that_changes_the_gradient_cannot_pass_the_limit(before, norms):
     weight, found = parameter(0), []
@@ -176,14 +177,18 @@ class TakesTheScaler(Plain):
     _step_supports_amp_scaling = True
 
     def step(self, closure=None, grad_scaler=None):
-        if not sum(grad_scaler._check_inf_per_device(self).values()):
+        if grad_scaler is None:
+            self.update()
+        elif not sum(grad_scaler._check_inf_per_device(self).values()):
             self.update(1 / grad_scaler.get_scale())
 
 
 @pytest.mark.filterwarnings("error:Step", "ignore:GradScaler is going to stop")
-def test_an_optimizer_that_is_handed_the_scaler():
+@pytest.mark.parametrize("combined", [False, True])
+def test_an_optimizer_that_is_handed_the_scaler(combined):
     weight, scaler = parameter(0), torch.amp.GradScaler("cpu", 32768.0)
-    clipper = attach(optimizer := TakesTheScaler([weight]), GlobalNorm(1))
+    optimizer = combine(TakesTheScaler([weight])) if combined else TakesTheScaler([weight])
+    clipper = attach(optimizer, GlobalNorm(1))
     for slope in (math.inf, 4.0):
         weight.grad = None
         scaler.scale(weight * slope).backward()

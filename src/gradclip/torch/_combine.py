@@ -1,5 +1,6 @@
 """`combine`: several optimizers as one, so that they share a norm, a skip and a checkpoint."""
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
@@ -44,8 +45,7 @@ def combine(*optimizers: Optimizer) -> "Combined":
         if layers_of(member)[-1] is not member:
             raise ValueError(
                 f"Optimizer {index} is a {type(member).__name__}, which wraps another optimizer. "
-                "Combine the plain optimizers, and wrap or prepare "
-                "the result."
+                "Combine the plain optimizers, and wrap or prepare the result."
             )
         for param in parameters_of(member):
             if (first := owners.setdefault(id(param), index)) != index:
@@ -72,7 +72,9 @@ class Combined(Optimizer):
         self._members: tuple[Any, ...] = state["_members"]
         self.state, self._stepping = _States(self._members), False  # type: ignore[assignment]
         self._step_supports_amp_scaling = all(
-            getattr(member, "_step_supports_amp_scaling", False) for member in self._members
+            getattr(member, "_step_supports_amp_scaling", False)
+            and "grad_scaler" not in inspect.signature(member.step).parameters
+            for member in self._members
         )
 
     @property

@@ -15,11 +15,15 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def layers_of(optimizer: Any) -> list[Optimizer]:
-    """The optimizer, then each that is wrapped and holds all its parameters. Raises if unfit."""
+def behind_proxies(optimizer: Any) -> Any:
     while _PROXIES & {kind.__name__ for kind in type(optimizer).__mro__}:
         optimizer = optimizer.optimizer
-    layers = [optimizer]
+    return optimizer
+
+
+def layers_of(optimizer: Any) -> list[Optimizer]:
+    """The optimizer, then each that is wrapped and holds all its parameters. Raises if unfit."""
+    layers = [behind_proxies(optimizer)]
     while True:
         members = [x for x in _members(layers[-1]) if not any(x is outer for outer in layers)]
         refuse_optimizer(layers[-1], members)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from gradclip.torch._optimizers import behind_proxies
+
 
 def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, which would take a fifth of a small clip, only where it matters."""
@@ -36,7 +38,9 @@ def intercept(optimizer: Optimizer, name: str, around: Callable[..., Any]) -> Ca
     earlier, active = attributes.get(name), True
 
     @functools.wraps(getattr(inner, "__func__", inner))
-    def method(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def method(owner: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if owner is not optimizer:  # a deep copy of a plain class keeps its attributes
+            return getattr(type(owner), name)(owner, *args, **kwargs)
         return around(inner, *args, **kwargs) if active else inner(*args, **kwargs)
 
     def undo() -> None:
@@ -49,6 +53,21 @@ def intercept(optimizer: Optimizer, name: str, around: Callable[..., Any]) -> Ca
     # LR schedulers need `step` to be a bound method.
     attributes[name] = bound = types.MethodType(method, optimizer)
     return undo
+
+
+@functools.cache
+def forward_from_proxies(kind: type, name: str) -> None:
+    """Lightning's proxies subclass `kind`, so they would run its method past an interception."""
+    method = getattr(kind, name)
+
+    @functools.wraps(method)
+    def forwarding(self: Any, *args: Any, **kwargs: Any) -> Any:
+        optimizer = behind_proxies(self)
+        if optimizer is not self and name in vars(optimizer):
+            return getattr(optimizer, name)(*args, **kwargs)
+        return method(self, *args, **kwargs)
+
+    setattr(kind, name, forwarding)
 
 
 def closure_of(args: Any, kwargs: Any) -> Any:

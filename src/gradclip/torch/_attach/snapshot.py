@@ -1,7 +1,7 @@
 """Takes back a step that another library's optimizer had begun before the clip could decide."""
 
 from collections import deque
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -49,14 +49,18 @@ class Snapshot:
         if self.has_tensors:
             return
         self.has_tensors = True
-        for state in getattr(self._inner, "state", {}).values():
-            if isinstance(state, dict):
-                self._seen.update(id(state[key]) for key in _MOMENTS & state.keys())
+        self._seen |= self._inner_state_ids(_MOMENTS)
         for optimizer in self._optimizers:
             own = [x for name, x in vars(optimizer).items() if not name.endswith("_hooks")]
             self._keep([own, getattr(optimizer, "state", None), optimizer.param_groups])
         if self._wants_gradients:
             self.keep_gradients()
+
+    def keep_inner_state(self) -> None:
+        """For a skip. A Lookahead may keep slow weights there, and pull the momentum back."""
+        self.keep_tensors()
+        self._seen -= self._inner_state_ids({"momentum_buffer"})
+        self._keep(getattr(self._inner, "state", None))
 
     def keep_gradients(self) -> None:
         """Keep them and the random state too: now, or with the tensors if those are to come."""
@@ -115,6 +119,10 @@ class Snapshot:
     def put_gradients_back(self) -> None:
         for param, grad, _, copy in self._gradients:
             param.grad = grad if grad is None else grad.copy_(copy)
+
+    def _inner_state_ids(self, keys: Set[str]) -> set[int]:
+        states = [x for x in getattr(self._inner, "state", {}).values() if isinstance(x, dict)]
+        return {id(state[key]) for state in states for key in keys & state.keys()}
 
     def _keep(self, value: Any) -> None:
         if isinstance(value, (list, tuple, deque)):  # not marked: the id of a temporary may recur

@@ -7,18 +7,21 @@ A wrapper may read the gradients for itself and hand them on unchanged. Its firs
 and is taken again. From then on the clip comes before the wrapper, and a skip needs no copy.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from gradclip._core.ledger import Ledger
 from gradclip._core.report import NonFiniteGradientError
 from gradclip.torch._attach.hook import StepHook, scaler_of
-from gradclip.torch._attach.methods import closure_of, intercept, with_closure
+from gradclip.torch._attach.methods import closure_of, forward_from_proxies, intercept, with_closure
 from gradclip.torch._attach.snapshot import Snapshot
+from gradclip.torch._engines import open_gradients
 from gradclip.torch._introspect import is_checkpoint_probe
 from gradclip.torch._optimizers import parameters_of
 from gradclip.torch._refusals import FIRST_HALVES, SECOND_HALVES
@@ -42,11 +45,15 @@ class WrapperHook:
         self._options: Any = {}
         self._snapshot: Snapshot | None = None
         self._clipped: tuple[Any, Any, Any] | None = None  # gradients, and the state before
+        self._hidden: list[tuple[Tensor, Tensor]] = []  # parameters, and where they had NaN or inf
 
     def install(self) -> list[Callable[[], Any]]:
         """Return what undoes it."""
-        outer, names = self._wrappers[0], ("step", *FIRST_HALVES, *SECOND_HALVES)
-        undo = [intercept(outer, name, partial(self._around, name)) for name in names]
+        outer, halves = self._wrappers[0], (*FIRST_HALVES, *SECOND_HALVES)
+        for name in halves:
+            if hasattr(type(outer), name):
+                forward_from_proxies(type(outer), name)
+        undo = [intercept(outer, name, partial(self._around, name)) for name in ("step", *halves)]
         return [*self._hook.install(), *undo]
 
     def _at_inner_step(self, loss_scale: Any, found_inf: Any) -> bool:
@@ -63,11 +70,9 @@ class WrapperHook:
         elif snapshot is not None and snapshot.has_gradients():
             self._hands_on = self._again = snapshot.gradients_are_as_kept()
         if not (self._again or (self._skipped and self._inside)):
-            if loss_scale is None and found_inf is None:
-                loss_scale, found_inf = scaler_of(self._wrappers[0], self._options)
-            self._skipped = self._clip(loss_scale, found_inf)
+            self._clip_now(loss_scale, found_inf)
         if self._skipped and snapshot is not None:
-            snapshot.keep_tensors()  # for what the wrappers do after the inner step
+            snapshot.keep_inner_state()  # for what the wrappers do after the inner step
         return self._skipped or self._again
 
     def _after_inner_step(self) -> None:
@@ -81,6 +86,9 @@ class WrapperHook:
             return method(*args, **kwargs)
         self._inside, self._skipped, self._reached, self._options = True, False, False, kwargs
         try:
+            if name in FIRST_HALVES:  # a scaler may have dropped the last step halfway
+                self._hidden = []
+            self._hide_nonfinite()
             if name == "step":
                 return self._step(method, args, kwargs)
             if name in FIRST_HALVES or self._snapshot is None:
@@ -102,6 +110,7 @@ class WrapperHook:
         def unwatched(*args: Any, **kwargs: Any) -> Any:
             snapshot.stop_watching()
             losses.append(closure(*args, **kwargs))
+            self._hide_nonfinite()
             if len(losses) == 1:
                 self._begin(snapshot)
             if self._clipped is None:
@@ -137,9 +146,27 @@ class WrapperHook:
             snapshot.keep_gradients()
         elif self._hands_on:
             before = self._ledger.state, self._ledger.steps
-            self._skipped = self._clip(*scaler_of(self._wrappers[0], self._options))
+            self._clip_now()
             self._clipped = None if self._skipped else (self._marks(), *before)
         return self._skipped
+
+    def _hide_nonfinite(self) -> None:
+        """Under `"zero"` nothing is taken back, so NaN must not reach a wrapper's own sums."""
+        if self._ledger.guard.nonfinite != "zero" or _local_norm(self._inner)[0] < math.inf:
+            return
+        for param in parameters_of(self._inner):
+            if (grad := _local(param.grad)) is not None and grad.layout is torch.strided:
+                self._hidden.append((param, bad := ~grad.isfinite()))
+                grad.masked_fill_(bad, 0)
+
+    def _clip_now(self, loss_scale: Any = None, found_inf: Any = None) -> None:
+        while self._hidden:  # the clip reports these elements, and zeroes them
+            param, bad = self._hidden.pop()
+            if param.grad is not None:
+                _local(param.grad).masked_fill_(bad, math.nan)
+        if loss_scale is None and found_inf is None:
+            loss_scale, found_inf = scaler_of(self._wrappers[0], self._options)
+        self._skipped = self._clip(loss_scale, found_inf)
 
     def _end(self) -> None:
         snapshot, self._snapshot, self._clipped = self._snapshot, None, None
@@ -152,5 +179,17 @@ class WrapperHook:
         self._finish()
 
     def _marks(self) -> list[Any]:
-        grads = [param.grad for param in parameters_of(self._wrappers[0])]
-        return [grad if grad is None else (id(grad), grad._version) for grad in grads]
+        """These change with the gradients. A write through `.data` shows only in the norm."""
+        grads = [param.grad for param in parameters_of(self._inner)]
+        versions = [grad if grad is None else (id(grad), grad._version) for grad in grads]
+        return [versions, _local_norm(self._inner)]
+
+
+def _local(grad: Any) -> Any:
+    return None if grad is None else getattr(grad, "_local_tensor", grad).detach()
+
+
+def _local_norm(optimizer: Optimizer) -> list[float]:
+    """The norm of this rank's gradients, and its multiplier."""
+    grads = [_local(param.grad) for param in parameters_of(optimizer)]
+    return [float(x) for x in open_gradients(grads, None).total(2.0)]
