@@ -122,40 +122,39 @@ def peak_bytes(step: Callable[[], object], model: nn.Module) -> int:
     return max(itertools.accumulate(changes)) + sum(p.nbytes for p in model.parameters())
 
 
+def runs(make: Callable, task: Task) -> bool:
+    try:
+        make(*task)()
+    except (RuntimeError, NotImplementedError, ValueError):
+        return False
+    return True
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=list(TASKS), help=f"of {', '.join(TASKS)}")
-    parser.add_argument("--rounds", type=int, default=1, help="the least timed calls of each")
+    parser.add_argument("tasks", nargs="*", default=["cnn", "llama"], help=", ".join(TASKS))
+    parser.add_argument("--rounds", type=int, default=2, help="the least timed calls of each")
+    parser.add_argument("--memory", action="store_true", help="the first call's peak, not time")
     parser.add_argument("--no-opacus", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     peers = {} if options.no_opacus else {"Opacus, hooks": hooks, "Opacus, ghost": ghost}
-    makers = {"Plain": plain, "gradclip": ours, **peers}
-    times, peaks = [], []
+    own, rows = {"Plain": plain, "gradclip": ours}, []
     for name in options.tasks:
         torch.manual_seed(0)
-        model, losses = TASKS[name]()
-        steps, peak = {}, {}
-        for who, make in makers.items():
-            try:  # the peak is that of the first call, with gradclip's check in it
-                step = make(model, losses)
-                peak[who], steps[who] = peak_bytes(step, model), step
-            except (RuntimeError, NotImplementedError, ValueError):
-                if who not in peers:
-                    raise
-        seconds = interleave(steps, least_rounds=options.rounds)
-        for rows, found, show in (times, seconds, duration), (peaks, peak, megabytes):
-            ratios = [
-                f"{found[x] / found['Plain']:.2f}" if x in found else "raises" for x in makers
-            ]
-            rows.append([name, show(found["Plain"]), *ratios[1:]])
-    print_table(["Time", *makers], times)
-    print()
-    print_table(["Peak memory", *makers], peaks)
-
-
-def megabytes(count: float) -> str:
-    return f"{count / 1e6:.0f} MB"
+        task = TASKS[name]()
+        makers = own | {who: make for who, make in peers.items() if runs(make, task)}
+        steps = {who: make(*task) for who, make in makers.items()}
+        if options.memory:
+            found = {who: peak_bytes(step, task[0]) for who, step in steps.items()}
+        else:
+            found = interleave(steps, seconds=4, least_rounds=options.rounds)
+        base = found["Plain"]
+        ratios = [
+            f"{found[x] / base:.2f}" if x in found else "raises" for x in ["gradclip", *peers]
+        ]
+        rows.append([name, f"{base / 1e6:.0f} MB" if options.memory else duration(base), *ratios])
+    print_table(["Peak memory" if options.memory else "Time", *own, *peers], rows)
 
 
 if __name__ == "__main__":

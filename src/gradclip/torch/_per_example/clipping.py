@@ -18,6 +18,10 @@ from gradclip.torch._per_example.plan import Plan, batch_norm_error, make_plan
 from gradclip.torch._sharded import any_sharded
 
 _MOST_PLANS = 64  # an unrolled recurrence has a form for each length
+_SHARDED = (
+    "PerExample cannot serve FSDP or DTensors, which split a layer's gradient over ranks before "
+    "its examples can be told apart. Use DDP."
+)
 
 
 class Examples(NamedTuple):
@@ -74,15 +78,13 @@ class PerExample:
         _check_losses(losses)
         if scaler is not None and not hasattr(scaler, "scale"):
             raise TypeError(f"scaler must be a GradScaler or None, but got {scaler!r}.")
-        self._source.refuse_batch_norm()
+        self._source.check_layers()
         names = self._source.names()
-        if len(losses) == 0:
-            _hand_over({param: torch.zeros_like(param) for param in names})
-            return Examples(
-                *(losses.new_zeros(0, dtype=t) for t in [_dtype(losses)] * 2 + [torch.bool])
-            )
-        root: Edge = get_gradient_edge(losses)[:2]
-        graph = Graph([root], names)
+        graph = Graph([get_gradient_edge(losses)[:2]] if losses.requires_grad else [], names)
+        if len(losses) == 0:  # DDP may have been told already which parameters go unused
+            _hand_over({param: torch.zeros_like(param) for param in graph.params.values() or names})
+            empty = losses.new_zeros(0, dtype=_dtype(losses))
+            return Examples(empty, empty.clone(), empty.bool())
         if not graph.params:
             raise ValueError(
                 "losses depends on none of the trained parameters. Give PerExample the model that "
@@ -98,30 +100,27 @@ class PerExample:
         seed = torch.ones_like(losses)
         seed = seed if scaler is None else scaler.scale(seed).to(seed.dtype)
         multiplier = seed[0].to(xp.dtype)
-        share = 1 / batch if self._reduction == "mean" else 1.0
+        share = Scale(1 / batch, batch**-0.5) if self._reduction == "mean" else Scale(1.0, 1.0)
 
         def clip(norms: Tensor) -> Scale:
             scale = shrink(xp, xp.number(self._limit), norms / multiplier)
-            return scale.where(xp, norms.isfinite(), Scale(0.0, 0.0))
-
-        def weigh(norms: Tensor) -> Scale:
-            return clip(norms).then(Scale(share, math.sqrt(share)))
+            return scale.where(xp, norms < math.inf, Scale(0.0, 0.0))
 
         seeds = {graph.roots[0]: seed}
         plan = self._plan(graph, seeds, batch) if batch > 1 else None
         gradients = Gradients(graph, seeds, plan, batch, keep=False)
         if plan and not plan.blind:
             self._notice([graph.names[param] for param in gradients.slow])
-        norms = gradients.norms(losses, weigh)
-        dropped = ~norms.isfinite()
-        sums = gradients.weighted_sums(weigh(norms))
+        norms = gradients.norms(losses, lambda some: clip(some).then(share))
+        scale, dropped = clip(norms), ~norms.isfinite()
+        sums = gradients.weighted_sums(scale.then(share))
         if scaler is not None and scaler.is_enabled():
             overflow = torch.where((dropped & losses.isfinite()).any(), math.inf, 1.0)
             for total in sums.values():
                 total.mul_(overflow.to(total.device))
         dtype = _dtype(next(iter(graph.params.values())))
         shown = torch.where(dropped, norms, (norms / multiplier).clamp(max=torch.finfo(dtype).max))
-        return sums, Examples(shown.to(dtype), clip(norms).factor.to(dtype), dropped)
+        return sums, Examples(shown.to(dtype), scale.factor.to(dtype), dropped)
 
     def _plan(self, graph: Graph, seeds: dict[Edge, Tensor], batch: int) -> Plan:
         form = graph.form()
@@ -171,10 +170,7 @@ class Source:
         if (found := list(map(id, params))) != self._known[0]:
             refuse_hidden_gradients(params)
             if any_sharded(params):
-                raise ValueError(
-                    "PerExample cannot serve FSDP or DTensors, which split a layer's "
-                    "gradient over ranks before its examples can be told apart. Use DDP."
-                )
+                raise ValueError(_SHARDED)
             self._known = found, self._listed if model is None else _names.module_entries(model)
         return self._known[1]
 
@@ -185,9 +181,11 @@ class Source:
                 raise ValueError(f"PerExample needs real leaf tensors, but {name!r} is not one.")
         return names
 
-    def refuse_batch_norm(self) -> None:
-        """A frozen layer mixes the examples too, though it leaves nothing in the graph."""
+    def check_layers(self) -> None:
+        """A frozen BatchNorm leaves no trace in the graph, and FSDP2 none in gathered weights."""
         for prefix, layer in () if self._model is None else _names.named_layers(self._model):
+            if hasattr(type(layer), "_get_fsdp_state"):
+                raise ValueError(_SHARDED)
             if isinstance(layer, nn.modules.batchnorm._BatchNorm) and (
                 layer.training or layer.running_mean is None
             ):

@@ -122,8 +122,7 @@ class Gradients:
 
     def norms(self, losses: Tensor | None = None, weigh: Weigh | None = None) -> Tensor:
         """Each example's norm. With `weigh`, the general route's part of `sums` is formed too."""
-        zeros = torch.zeros(self.batch, dtype=sum_dtype(self.device), device=self.device)
-        norms = joint_norms([zeros, *_norms(list(self.fast.values()))])
+        norms = self._norms(list(self.fast.values()), self.batch)
         isolated = [general.isolate(self.graph, u) for u in self._general_uses if _on_host(norms)]
         if self._stray or any(isolated):
             norms = _blamed(norms, losses)
@@ -133,10 +132,21 @@ class Gradients:
         examples = general.each_example(self.graph, self._general_uses, terms, self.batch)
         for index, gradients in enumerate(examples):
             norm = norms[index : index + 1]
-            norm[:] = joint_norms([norm, *_norms([[term] for term in gradients.values()])])
+            norm[:] = norm.hypot(self._norms([[term] for term in gradients.values()], 1))
             if weigh:
                 self._add_sums({param: [term] for param, term in gradients.items()}, weigh(norm))
         return norms
+
+    def _norms(self, gradients: Sequence[Sequence[Term]], count: int) -> Tensor:
+        """The host redoes the few that are in doubt. A device cannot ask which they are."""
+        like = torch.zeros(count, dtype=sum_dtype(self.device), device=self.device)
+        if not gradients or not all(_on_host(parts[0].factors[0]) for parts in gradients):
+            return joint_norms([like, *map(careful_norms, gradients)])
+        norms, in_doubt = quick_norms(gradients)
+        if len(chosen := torch.from_numpy(in_doubt.numpy().nonzero()[0])):
+            again = ([x.pick(chosen).map(Tensor.double) for x in parts] for parts in gradients)
+            norms[chosen] = joint_norms([careful_norms(parts) for parts in again])
+        return norms.to(like)
 
     def weighted_sums(self, scale: Scale) -> dict[Tensor, Tensor]:
         """Call it after `norms`. An example with a weight of 0 adds nothing, even if it is NaN."""
@@ -178,18 +188,6 @@ def _blamed(norms: Tensor, losses: Tensor | None) -> Tensor:
             "example. Leave this batch out, and look for NaN in its inputs."
         )
     return norms
-
-
-def _norms(gradients: Sequence[Sequence[Term]]) -> list[Tensor]:
-    """Norms to be joined. The host redoes the few in doubt; a device cannot ask which they are."""
-    if not gradients or not all(_on_host(parts[0].factors[0]) for parts in gradients):
-        return [careful_norms(parts) for parts in gradients]
-    norms, in_doubt = quick_norms(gradients)
-    if len(chosen := in_doubt.numpy().nonzero()[0]):
-        chosen = torch.from_numpy(chosen)
-        again = ([term.pick(chosen).map(Tensor.double) for term in parts] for parts in gradients)
-        norms[chosen] = joint_norms([careful_norms(parts) for parts in again])
-    return [norms]
 
 
 def _careful_total(term: Term, scale: Scale) -> Tensor:

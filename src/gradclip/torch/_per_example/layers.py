@@ -20,8 +20,6 @@ from gradclip.torch._per_example.terms import Lookup, Outer, Term, is_small, wid
 
 Later = Callable[[], Term] | None
 
-_PATCH_COST = 3  # a convolution's factors must be copied out first, so they pay off that much later
-
 
 class Use:
     """An operation with shared inputs. If its output is shared too, it has no layouts."""
@@ -215,7 +213,7 @@ def _convolution(use: Use, slot: int) -> Later:
         image, grad = (grad, image) if transposed else (image, grad)
         if transposed and any(extra):
             grad = functional.pad(grad, [side for count in extra[::-1] for side in (0, count)])
-        if is_small(_PATCH_COST * grad[0, :, 0].numel(), shape[0] // groups, math.prod(shape[1:])):
+        if is_small(grad[0, :, 0].numel(), shape[0] // groups, math.prod(shape[1:])):
             image, grad = (
                 widened(x).transpose(0, 1).flatten(1, 2).contiguous() for x in (image, grad)
             )
