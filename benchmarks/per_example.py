@@ -2,9 +2,11 @@
 
 import argparse
 import copy
+import functools
 import itertools
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import opacus
 import torch
@@ -122,12 +124,16 @@ def peak_bytes(step: Callable[[], object], model: nn.Module) -> int:
     return max(itertools.accumulate(changes)) + sum(p.nbytes for p in model.parameters())
 
 
-def runs(make: Callable, task: Task) -> bool:
-    try:
-        make(*task)()
-    except (RuntimeError, NotImplementedError, ValueError):
-        return False
-    return True
+def attempt(make: Callable, task: Task, failed: set[Callable]) -> Callable[[], object]:
+    """A peer's step, which gives up at its first error."""
+
+    def guarded(function: Callable, *arguments: object) -> Any:
+        try:
+            return None if make in failed else function(*arguments)
+        except (RuntimeError, NotImplementedError, ValueError):
+            failed.add(make)
+
+    return functools.partial(guarded, guarded(make, *task))
 
 
 def main() -> None:
@@ -143,17 +149,18 @@ def main() -> None:
     for name in options.tasks:
         torch.manual_seed(0)
         task = TASKS[name]()
-        makers = own | {who: make for who, make in peers.items() if runs(make, task)}
-        steps = {who: make(*task) for who, make in makers.items()}
+        failed: set[Callable] = set()
+        steps = {who: make(*task) for who, make in own.items()}
+        steps |= {who: attempt(make, task, failed) for who, make in peers.items()}
         if options.memory:
             found = {who: peak_bytes(step, task[0]) for who, step in steps.items()}
         else:
             found = interleave(steps, seconds=4, least_rounds=options.rounds)
         base = found["Plain"]
-        ratios = [
-            f"{found[x] / base:.2f}" if x in found else "raises" for x in ["gradclip", *peers]
-        ]
-        rows.append([name, f"{base / 1e6:.0f} MB" if options.memory else duration(base), *ratios])
+        ratios = ["raises" if peers.get(x) in failed else f"{found[x] / base:.2f}" for x in steps]
+        rows.append(
+            [name, f"{base / 1e6:.0f} MB" if options.memory else duration(base), *ratios[1:]]
+        )
     print_table(["Peak memory" if options.memory else "Time", *own, *peers], rows)
 
 

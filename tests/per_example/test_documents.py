@@ -22,13 +22,13 @@ def examples(monkeypatch):
 @pytest.mark.filterwarnings("ignore:Optimal order")  # Opacus' accountant, after so few steps
 def test_private_training_learns(examples, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["private_training.py", "--steps", "3"])
-    runpy.run_path(examples / "private_training.py")
+    runpy.run_path(str(examples / "private_training.py"))
     loss, _, epsilon = map(float, re.findall(r"\d+\.\d\d", capsys.readouterr().out))
     assert loss < 4.4 and 0 < epsilon < 2  # it starts at 4.6
 
 
 def test_the_experiment_has_the_rows_of_its_page(examples):
-    script = runpy.run_path(examples / "spoilt_examples.py")
+    script = runpy.run_path(str(examples / "spoilt_examples.py"))
     page = (ROOT / "docs/per-example.md").read_text(encoding="utf-8")
     assert all(f"| {clip} |" in page for clip in script["CLIPS"])
     assert script["train"](script["PER_EXAMPLE"], 0.5, 0, 10) < script["train"]("ZClip()", 0, 0, 0)

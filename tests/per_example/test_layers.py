@@ -75,6 +75,8 @@ FAST = {
     "gates": Formula(lambda x, a, b: x * a.sigmoid() / b.exp() - (1 - a), V, ()),
     "lerp": Formula(lambda x, a, b: torch.lerp(x, a, b), V, (4, 1)),
     "where": Formula(lambda x, a: torch.where(x > 0, x, a), V),
+    "bounds": Formula(lambda x, a, b: x.clamp(a / 9, a / 9 + 0.1).addcmul(x.maximum(b), b), V, V),
+    "powers": Formula(lambda x, a, b: (x.abs() + 1) ** a + b.tanh().square().add(1).rsqrt(), V, V),
     "prelu": nn.PReLU(4),
     "layer norm": nn.LayerNorm((4, 4)),
     "rms norm": nn.RMSNorm(4),
@@ -84,6 +86,7 @@ FAST = {
     "convolution": nn.Conv1d(4, 4, 3, padding=1, padding_mode="circular"),
 }
 GENERAL = {
+    "filled": Formula(lambda x, a: x.masked_fill(x > 0, a), ()),
     "function": Formula(lambda x, a: Scale.apply(x, "note", a), V),
     "slice": Formula(lambda x, a: x @ a[2:6], (8, 4)),
     "chunks": Formula(lambda x, a: x @ a.chunk(2)[0] + x.sin() @ a.chunk(2)[1], (8, 4)),
@@ -148,6 +151,24 @@ def test_random_convolutions(seed):
     channels, shape = (groups * width, groups * 2 * width), sizes(4, 5)
     model = getattr(nn, f"{kind}{rank}d")(*channels, sizes(1, 2), groups=groups, **options)
     check(model, lambda: losses_of(model(torch.randn(3, channels[0], *shape))), checks=1)
+
+
+@pytest.mark.parametrize("width", [2, 16])
+@pytest.mark.parametrize("padding", ["valid", "same"])
+def test_padding_by_name(padding, width):
+    model = nn.Conv2d(width, width, 3, padding=padding)
+    check(model, lambda: losses_of(model(torch.randn(3, width, 3, 4))), checks=1)
+
+
+def test_an_expert_that_is_idle_on_the_first_call():
+    model, bounds = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]), iter([9.0, 0.0, 9.0])
+
+    def losses():
+        x = torch.randn(6, 4)
+        chosen = (x[:, 0] > next(bounds)).nonzero()[:, 0]
+        return losses_of(model[0](x).index_add(0, chosen, model[1](x[chosen])))
+
+    check(model, losses, calls=3)
 
 
 def test_a_wide_tied_head_keeps_its_cross_terms_as_factors():

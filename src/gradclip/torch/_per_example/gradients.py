@@ -155,9 +155,9 @@ class Gradients:
 
     def _add_sums(self, gradients: dict[Tensor, list[Term]], scale: Scale) -> None:
         plain = _on_host(scale.factor) and (scale.factor.numpy() > _SMALL_WEIGHT).all()
-        while gradients:  # a term's memory is free for the next parameter's sum
-            param, terms = gradients.popitem()
-            for term in terms:
+        # Each layer's factors make room for the next one's sum, so the biases let go of them first.
+        for param in sorted(gradients, key=lambda param: param.ndim > 1):
+            for term in gradients.pop(param):
                 total = term.total(scale.factor) if plain else _careful_total(term, scale)
                 total = total if total.is_sparse else total.reshape(param.shape)
                 if param in self.sums:

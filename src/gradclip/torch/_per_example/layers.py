@@ -83,6 +83,8 @@ def _pointwise(use: Use, slot: int) -> Later:
         slope = use.saved("self" if slot else "other")
     else:
         slope = g.call(use.node, {0: g.zeros_for((use.node, 0)) + 1})[slot]
+        if slope.shape != use.shape:  # masked_fill sums its value's gradient by itself
+            return None
     if not isinstance(slope, Tensor):
         return _broadcast(use, shape, lambda: slope)
     slope = slope.to(use.node._input_metadata[0].device)
@@ -203,9 +205,10 @@ def _convolution(use: Use, slot: int) -> Later:
     if slot == 0 or not use.runs_along(0):
         return None
     inputs, groups, transposed = map(use.saved, ["input", "groups", "transposed"])
-    stride, padding, dilation = map(use.saved, ["stride", "padding", "dilation"])
+    rank, names = len(shape) - 2, ["stride", "padding", "dilation", "output_padding"]
+    stride, padding, dilation, beyond = ((use.saved(name) * rank)[:rank] for name in names)
     # An output_padding of a stride or more makes room for windows that the input lacks.
-    extra = [size // step for size, step in zip(use.saved("output_padding"), stride, strict=False)]
+    extra = [size // step for size, step in zip(beyond, stride, strict=True)]
 
     def term() -> Term:
         # A transposed convolution is the backward pass of a plain one, so the two sides swap.
@@ -218,14 +221,14 @@ def _convolution(use: Use, slot: int) -> Later:
                 widened(x).transpose(0, 1).flatten(1, 2).contiguous() for x in (image, grad)
             )
             weight = image.new_empty(use.batch * shape[0], *shape[1:])
-            options = stride, padding, dilation, False, [0] * len(stride), use.batch * groups
+            options = stride, padding, dilation, False, [0] * rank, use.batch * groups
             wanted = False, True, False
             each = torch.ops.aten.convolution_backward(grad, image, weight, None, *options, wanted)
             return Term((each[1].unflatten(0, (use.batch, -1)),))
         patches = functional.pad(image, [side for size in padding[::-1] for side in (size, size)])
         for axis, (size, step, gap) in enumerate(zip(shape[2:], stride, dilation, strict=True), 3):
             patches = patches.unfold(axis, gap * (size - 1) + 1, step)[..., ::gap]
-        return Outer(tuple(_by_position(x, groups, len(stride)) for x in (grad, patches)))
+        return Outer(tuple(_by_position(x, groups, rank) for x in (grad, patches)))
 
     return term
 

@@ -1,6 +1,7 @@
 """Turns a check of owners into a plan, and knows for which later graphs the plan still holds."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -16,17 +17,7 @@ _DATA_SLOTS = {"Addmm": 1} | dict.fromkeys(
     g.operations("Mm Bmm Convolution NativeLayerNorm MkldnnRnnLayer CudnnRnn"), 0
 )
 _FACTOR_SLOTS = {"Mm": (0, 1), "Bmm": (0, 1), "Mv": (0, 1), "Addmm": (1, 2), "Baddbmm": (1, 2)}
-_ROUTERS = (
-    "Embedding",
-    "Sparse",
-    "Pack",
-    "Nested",
-    "Unique",
-    "Segment",
-    "Take",
-    "Grouped",
-    "Unsafe",
-)
+_ROUTERS = re.compile("Embedding|Sparse|Pack|Nested|Unique|Segment|Take|Grouped|Unsafe|MaskedSel")
 _STATISTICS = g.operations("Sum Mean Var Std Max Amax Logsumexp NllLoss MseLoss")
 _WRITERS = g.operations("IndexPut IndexPutImpl Put MaskedScatter")
 
@@ -39,6 +30,8 @@ class Plan(NamedTuple):
     """Whether the layouts follow from the graph's form, and not from this batch's values."""
     lookups: list[tuple[int, int]]
     """Where the batch axis is indexed by 0, 1, 2 and so on, which the next batch must do too."""
+    empty: list[tuple[int, int]]
+    """The tensors with no elements, as an idle expert's, which showed no layout."""
     blind: bool
     """Whether a gradient of 0 or NaN hid some layout."""
     stray: bool
@@ -52,6 +45,8 @@ class Plan(NamedTuple):
             if not isinstance(old, Regular) or (new := old.resized(size, batch)) is None:
                 return None
             layouts[place, nr] = new
+        if any(0 not in shape_of((graph.nodes[place], nr)) for place, nr in self.empty):
+            return None
         if all(_counts_up(graph.nodes[place], axis, batch) for place, axis in self.lookups):
             return self._replace(layouts=layouts)
         return None
@@ -63,9 +58,11 @@ def make_plan(graph: Graph, seeds: Mapping[Edge, Tensor], batch: int) -> Plan:
     layouts: dict[tuple[int, int], Layout] = {}
     users: dict[Edge, list[tuple[int, int, Edge, Layout]]] = {}
     lookups: list[tuple[int, int]] = []
+    empty: list[tuple[int, int]] = []
     lasting, blind, stray = True, False, False
     for place, node in enumerate(graph.nodes):
         edges = [edge for nr in range(len(node._input_metadata)) if (edge := (node, nr)) in found]
+        empty += [(place, nr) for nr, x in enumerate(node._input_metadata) if 0 in x.shape]
         for edge in edges:
             if not found[edge].seen and (stacked := _from_stack(users.get(edge, []))):
                 found[edge] = Finding([stacked], True, False)
@@ -84,7 +81,7 @@ def make_plan(graph: Graph, seeds: Mapping[Edge, Tensor], batch: int) -> Plan:
             for slot, child in graph.inputs[node].items():
                 users.setdefault(child, []).append((place, slot, edge, layout))
     places = frozenset(place for place, node in enumerate(graph.nodes) if node in shared)
-    plan = Plan(layouts, places, lasting and not blind, lookups, blind, stray)
+    plan = Plan(layouts, places, lasting and not blind, lookups, empty, blind, stray)
     _refuse_mixing(graph, plan, {edge for edge in found if found[edge].seen}, batch)
     return plan
 
@@ -118,7 +115,7 @@ def _keeps(slot: int, output: Edge, after: Layout, edge: Edge, before: Layout) -
         return axis not in axes and before.axis not in axes
     if name == "Convolution" or "Attention" in name:
         return before.axis == 0
-    return not (name.startswith(_ROUTERS) or name == "MaskedSelect" or (name in _WRITERS and slot))
+    return not (_ROUTERS.match(name) or (name in _WRITERS and slot))
 
 
 def _from_stack(users: list[tuple[int, int, Edge, Layout]]) -> Layout | None:
@@ -126,11 +123,8 @@ def _from_stack(users: list[tuple[int, int, Edge, Layout]]) -> Layout | None:
     match users:
         case [(_, _, (node, _) as output, Regular() as layout)] if operation(node) == "Stack":
             new = g.axes_of(node)[0] % len(shape_of(output))
-            return (
-                layout._replace(axis=layout.axis - (layout.axis > new))
-                if new != layout.axis
-                else None
-            )
+            if new != layout.axis:
+                return layout._replace(axis=layout.axis - (layout.axis > new))
     return None
 
 
@@ -141,9 +135,8 @@ def _is_indexed(node: Node, axis: int) -> bool:
 
 def _counts_up(node: Node, axis: int, batch: int) -> bool:
     """Whether this is `x[arange(batch), …]`, as when each example picks its label or last token."""
-    return _is_indexed(node, axis) and node._saved_indices[axis].flatten().tolist() == [
-        *range(batch)
-    ]
+    rows = node._saved_indices[axis].flatten().tolist() if _is_indexed(node, axis) else None
+    return rows == list(range(batch))
 
 
 def _refuse_mixing(graph: Graph, plan: Plan, seen: set[Edge], batch: int) -> None:
