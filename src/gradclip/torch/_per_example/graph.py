@@ -104,7 +104,7 @@ class Graph:
 
 def operation(node: Node) -> str:
     """Such as "Addmm". A custom Function keeps its suffix, so it is never taken for torch's own."""
-    return _operation(type(node))
+    return _operation(node.__class__)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -120,7 +120,7 @@ def _axis_fields(kind: type) -> list[str]:
 def axes_of(node: Node) -> tuple[int, ...]:
     """The axes that an operation was told to act on."""
     axes: tuple[int, ...] = ()
-    for field in _axis_fields(type(node)):
+    for field in _axis_fields(node.__class__):
         value = getattr(node, field)
         axes += value if isinstance(value, tuple) else () if value is None else (value,)
     return tuple(map(signed, axes))

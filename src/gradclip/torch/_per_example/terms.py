@@ -63,12 +63,12 @@ class Term:
 
     def normalised(self) -> tuple["Term", Tensor]:
         """A term with entries up to 1, and each example's multiplier. NaN and inf move to that."""
-        factors, size = [], 1
+        factors, peaks = [], []
         for factor in map(widened, self.factors):
             peak = factor.abs().unsqueeze(-1).amax(tuple(range(1, factor.ndim + 1)))
             factors.append((factor / _each(peak, factor)).nan_to_num_(0, 0, 0))
-            size = size * peak.to(sum_dtype(peak.device))  # type: ignore[assignment]
-        return replace(self, factors=tuple(factors)), torch.as_tensor(size)
+            peaks.append(peak.to(sum_dtype(peak.device)))
+        return replace(self, factors=tuple(factors)), functools.reduce(torch.mul, peaks)
 
 
 @dataclass
@@ -231,7 +231,7 @@ def careful_norms(parts: Sequence[Term]) -> Tensor:
     """One parameter's norms, exact over the whole range of its dtype."""
     terms, sizes = zip(*(term.normalised() for term in parts), strict=True)
     largest, shares = _shares(sizes)
-    squares = sum(term.squares({})[0] * share**2 for term, share in zip(terms, shares, strict=True))
+    squares = (torch.stack([term.squares({})[0] for term in terms]) * shares**2).sum(0)
     if len(terms) == 2:
         squares = squares + 2 * _cross(*terms) * shares[0] * shares[1]
     return largest * squares.clamp(min=0).sqrt()
