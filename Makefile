@@ -59,6 +59,7 @@ bench: .venv/.dev $(if $(HAS_MXNET),.venv-mxnet/.ready)
 evidence: .venv/.demo
 	$(BIN)/python $(PIP) $$(grep -E '^(matplotlib|peft|scikit-learn|transformers)' requirements/dev.txt)
 	$(BIN)/python examples/evidence.py
+	$(BIN)/python examples/spoilt_examples.py
 
 sanitize: .venv/.dev
 	native/sanitize.sh $(BIN)/python
