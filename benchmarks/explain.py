@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import statistics
 import time
 import warnings
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from gradclip import GlobalNorm
 from gradclip.torch import attach
+from gradclip.torch._explain.recorder import Recorder, _Hook
 
 
 class Run:
@@ -59,11 +61,25 @@ def seconds_of(call: Callable[[], object]) -> float:
 
 
 def healthy(run: Run) -> list[list[str]]:
-    prepare = {"off": lambda: run.attach(False), "on": lambda: run.attach(True)}
+    """Whole steps vary by more than the cost, so the recorder's own time is taken as well."""
+    own: list[float] = []
+
+    def timed(method: Callable) -> Callable:
+        def call(*arguments: object) -> object:
+            start, result = time.perf_counter(), method(*arguments)
+            own[-1] += time.perf_counter() - start
+            return result
+
+        return call
+
+    for kind, name in [(_Hook, "__call__"), (Recorder, "_receive"), (Recorder, "_hear")]:
+        setattr(kind, name, timed(getattr(kind, name)))
+    prepare = {"off": lambda: run.attach(False), "on": lambda: (run.attach(True), own.append(0))}
     steps = dict.fromkeys(prepare, run.step)
     times = interleave(steps, prepare=prepare, seconds=run.options.seconds, least_rounds=3)
     return [
-        [f"A healthy step of {duration(times['off'])}", f"{times['on'] / times['off'] - 1:+.1%}"]
+        [f"A healthy step of {duration(times['off'])}", f"{times['on'] / times['off'] - 1:+.1%}"],
+        ["The recorder's own time in it", f"{statistics.median(own) / times['off']:.1%}"],
     ]
 
 
