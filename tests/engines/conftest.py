@@ -15,6 +15,7 @@ from gradclip.torch import _engines
 from gradclip.torch._device.traits import TRAITS
 
 torch.set_num_threads(1)
+torch.sparse.check_sparse_tensor_invariants.disable()  # torch 2.11 warns unless it is told
 if not ON_GPU and "triton" not in LACKING:
     import interpreter
 

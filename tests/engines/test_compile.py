@@ -22,6 +22,7 @@ WORK = {
     "cubic": lambda b: b.measure([3.0]),
     "inf": lambda b: b.measure([float("inf")]),
     "shrink": lambda b: b.shrink(1.0, ONE[0], 1.0),
+    "gated": lambda b: b.shrink(1.0, ONE[0], ONE[0], gated=True),
     "scale": lambda b: b.scale(0.5, 1.0),
     "each": lambda b: b.scale(ONE, 1.0),
     "clamp": lambda b: b.clamp(-1.0, 1.0, None),
@@ -45,7 +46,7 @@ JOBS = [
     *[(arch, "float32", work) for arch in (80, 90) for work in ("norm", "shrink")],
     *[(80, "float16", work) for work in ("cubic", "clamp", "agc")],
     *[(90, "bfloat16", work) for work in ("inf", "scale", "zero")],
-    *[(90, "float64", work) for work in ("norm", "each", "units")],
+    *[(90, "float64", work) for work in ("norm", "each", "gated", "units")],
 ]
 
 

@@ -6,7 +6,7 @@ hundred tensors. Triton's are exact. Copies between the host and the GPU are not
 
 import pytest
 import torch
-from targets import FOREACH, TRITON, Watch, only
+from targets import FOREACH, LACKING, TRITON, Watch, only
 
 from gradclip import AGC, AdaGC, AutoClip, GlobalNorm, SkipSpikes, TensorNorm, Value, ZClip
 from gradclip.torch import Clipper, attach, clip_grad_norm_, clip_grad_value_
@@ -74,7 +74,8 @@ def test_a_dropin_takes_no_more_than_torch(count, ours, dtype):
 @only(TRITON)
 @pytest.mark.parametrize("dtypes", [DTYPES[:1], [*DTYPES, torch.float64]], ids=["one", "four"])
 def test_triton_takes_two_for_each_dtype(count, dtypes):
-    launches = count(lambda params: lambda: clip_grad_norm_(params, 1.0), *dtypes, missing=True)
+    missing = "native" not in LACKING  # without it, a missing gradient's norm is filled in first
+    launches = count(lambda params: lambda: clip_grad_norm_(params, 1.0), *dtypes, missing=missing)
     assert launches == sorted(TWO * len(dtypes))
 
 

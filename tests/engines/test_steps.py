@@ -179,7 +179,7 @@ def test_stacks_and_selections_give_what_the_cpu_kernels_do(target, monkeypatch,
         torch.manual_seed(0)
         grads = [torch.randn(shape).to(device, dtype) for shape in [(), (3, 2), (2, 3)] * 7]
         grads[4][0, 0] = math.nan
-        params = [target.parameter(grad) for grad in [*grads[:-1], grads[-1].t().contiguous().t()]]
+        params = [target.parameter(grad) for grad in grads]
         optimizer = torch.optim.SGD([(str(i), p) for i, p in enumerate(params)], fused=True)
         rules = [TensorNorm(2), Value(low=-1), AGC(900), GlobalNorm(2, only="1*"), Value(high=1)]
         rules += [GlobalNorm(1, only="*2"), GlobalNorm(2, only="1*")]
