@@ -92,11 +92,10 @@ class Check:
         for options in (configure, ["--build", place / "native", "--parallel", str(_cores())]):
             if not shutil.which("cmake") or self.run(["cmake", *options], "build.txt", BUILT_BY):
                 return False
-        built = list((place / "native").glob("_native*.so"))
-        for file in built:
+        for file in (place / "native").glob("_native*.so"):
             shutil.copy(file, place / "src/gradclip/_kernels")
         self.import_from(place / "src")
-        return bool(built)
+        return not self.run([sys.executable, "-c", "import gradclip._kernels._native"], "build.txt")
 
     def time(self):
         rehearse = ["--rehearse"] if DEVICE == "cpu" else []

@@ -114,8 +114,12 @@ class LateReport(Report):
         self.fetch()
         return super()._updated()
 
+    def _amend(self, outcome: Outcome) -> None:
+        """A listener may correct the numbers, as `patch` does for a script's own clip."""
+        self._read = self._context, outcome, self._present
+
     _context = property(lambda self: self.fetch()[0])
-    _outcome = property(lambda self: self.fetch()[1])
+    _outcome = property(lambda self: self.fetch()[1], _amend)
     _present = property(lambda self: self.fetch()[2])
 
 
