@@ -37,7 +37,8 @@ def _callback_classes() -> tuple[type, ...]:
 _CALLBACKS = _callback_classes()
 
 from gradclip.torch import inspect
-from gradclip.torch._callback import Attacher, deepspeed_refusal
+from gradclip.torch._callback import Attacher
+from gradclip.torch._deepspeed import is_engine
 from gradclip.torch._names import module_entries
 
 
@@ -134,8 +135,11 @@ class ClipCallback(Attacher, *_CALLBACKS):  # type: ignore[misc]
                 loss = loss.detach() / scaler.scale(loss.new_ones(()))  # it arrives scaled
             self._add_loss(loss)
 
-    def on_before_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._loss = None  # whichever optimizer steps, the next backward is of a new loss
+    def on_before_optimizer_step(self, trainer: Any, *_: Any, **__: Any) -> None:
+        # Whichever optimizer steps, the next backward is of a new loss. DeepSpeed's engine is
+        # stepped after every micro-batch.
+        if not is_engine(trainer.model) or trainer.model.is_gradient_accumulation_boundary():
+            self._loss = None
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         connector = trainer._logger_connector
@@ -211,8 +215,6 @@ def _rejoined(rules: Any) -> Any:
 
 
 def _refuse_other_clipping(trainer: Any, module: Any) -> None:
-    if any("DeepSpeed" in kind.__name__ for kind in type(trainer.strategy).__mro__):
-        raise deepspeed_refusal()
     if limit := trainer.gradient_clip_val:
         rule = "Value" if trainer.gradient_clip_algorithm == "value" else "GlobalNorm"
         raise ValueError(

@@ -15,13 +15,14 @@ from gradclip._core.imports import require
 require("transformers", "transformers", "torch", "accelerate")
 
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import HfDeepSpeedConfig
 from transformers import Trainer, TrainerCallback
 
 from gradclip._core.options import MAX_SKIPS, LogPath, NonFinite
 from gradclip._rules.text import Rules
 from gradclip.torch import inspect
 from gradclip.torch._attach.methods import intercept
-from gradclip.torch._callback import Attacher, deepspeed_refusal
+from gradclip.torch._callback import Attacher
 from gradclip.torch._introspect import calling
 
 __all__ = ["ClipCallback", "inspect"]
@@ -146,11 +147,14 @@ def _no_norm(model: Any, grad_norm: Any = None) -> Any:
     return grad_norm
 
 
+def _is_auto(plugin: Any, config: Any) -> bool:
+    """Whether DeepSpeed's own limit follows `max_grad_norm`. Its copy has been filled in by now."""
+    given = config and HfDeepSpeedConfig(config).get_value("gradient_clipping")
+    return (given if config else plugin.gradient_clipping) == "auto"
+
+
 def _take_over(args: Any, state: Any) -> None:
     """Refuse what cannot be clipped or would be clipped twice, then turn the default clip off."""
-    launched = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
-    if launched or args.deepspeed or getattr(args, "deepspeed_plugin", None):
-        raise deepspeed_refusal()
     optim = str(getattr(args.optim, "value", args.optim))
     if optim.endswith(("lomo", "_layerwise")):
         raise ValueError(
@@ -166,6 +170,8 @@ def _take_over(args: Any, state: Any) -> None:
             f"ClipCallback. Set it to 0, and put GlobalNorm({limit!r}) first in the rules."
         )
     args.max_grad_norm = 0.0
+    if (plugin := getattr(args, "deepspeed_plugin", None)) and _is_auto(plugin, args.deepspeed):
+        plugin.deepspeed_config["gradient_clipping"] = 0.0
     if state.is_world_process_zero:
         logging.getLogger("gradclip").warning(
             "gradclip: ClipCallback has changed max_grad_norm from its default, 1.0, to 0, so only "

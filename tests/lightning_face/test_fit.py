@@ -257,11 +257,6 @@ def test_a_step_at_the_start_of_an_epoch_knows_that_epoch():
 
 
 def test_mistakes_are_refused():
-    class DeepSpeedStrategy(pl.strategies.SingleDeviceStrategy):
-        pass
-
-    with pytest.raises(RuntimeError, match="DeepSpeed"):
-        fit(Automatic(), ClipCallback([]), strategy=DeepSpeedStrategy())
     with pytest.raises(ValueError, match=r"has 2 optimizers.*optimizer=0"):
         fit(Manual(), ClipCallback([]))
     with pytest.raises(ValueError, match=r"optimizer=1, but .* returned 1"):

@@ -313,20 +313,6 @@ def test_a_copy_made_during_a_run_works(clone):
     assert updates.norms == pytest.approx([1.5] * 4, rel=1e-5)
 
 
-@pytest.mark.parametrize("how", ["config", "plugin", "launcher"])
-def test_deepspeed_is_refused(how, monkeypatch):
-    trainer = trainer_for()  # DeepSpeed itself is not installed, so its marks are set afterwards
-    if how == "launcher":
-        monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
-    else:
-        setattr(trainer.args, "deepspeed" if how == "config" else "deepspeed_plugin", "ds.json")
-    trainer.add_callback(clip := ClipCallback([]))
-    for hook in (clip.on_init_end, clip.on_train_begin):
-        with pytest.raises(RuntimeError, match=r"DeepSpeed.*gradient_clipping"):
-            hook(trainer.args, trainer.state, trainer.control)
-    assert trainer.args.max_grad_norm == 1
-
-
 def test_mistakes_are_refused():
     with pytest.raises(ValueError, match=r"max_grad_norm=0.3.*GlobalNorm\(0.3\)"):
         trainer_for(ClipCallback([]), max_grad_norm=0.3)

@@ -90,11 +90,3 @@ class Attacher:
         report, sent = self.report, self._sent
         self._sent = report
         return {} if report is None or report is sent else report.metrics() | self._tally.take()
-
-
-def deepspeed_refusal() -> RuntimeError:
-    return RuntimeError(
-        "ClipCallback cannot work under DeepSpeed, which keeps the gradients in buffers of its own "
-        "and not in .grad, so nothing would be clipped. Remove the callback and set "
-        "gradient_clipping in the DeepSpeed config, or use DDP or FSDP."
-    )
