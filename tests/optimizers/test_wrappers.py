@@ -13,6 +13,8 @@ import pytest
 import pytorch_optimizer as po
 import test_libraries
 import torch
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
 from drivers import DRIVERS
 from opacus.utils.batch_memory_manager import BatchMemoryManager
 from test_libraries import Run
@@ -20,7 +22,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from training import assert_same, weights
 
-from gradclip import GlobalNorm, NonFiniteGradientError
+from gradclip import GlobalNorm, NonFiniteGradientError, SkipSpikes
 from gradclip.lightning import ClipCallback
 from gradclip.torch import attach
 
@@ -123,6 +125,21 @@ def test_sams_halves_under_lightnings_manual_optimisation():
     trainer = lightning.Trainer(max_epochs=1, callbacks=ClipCallback(GlobalNorm(1)), **quiet)
     trainer.fit(module, DataLoader(torch.tensor(SLOPES), None))
     assert_same(weights(module.layer), train(friendly_sam, [1, 2, 3, 4], halves))
+
+
+def test_a_wrapper_that_accelerate_prepared_with_a_scaler():
+    def build(model):
+        return po.Lookahead(torch.optim.SGD(model.parameters(), 0.1), k=2)
+
+    Accelerator(cpu=True)
+    model, scaler = layer(), torch.amp.GradScaler("cpu", 4.0)
+    optimizer = AcceleratedOptimizer(build(model), scaler=scaler)
+    attach(optimizer, [SkipSpikes(warmup=3, sigmas=50), GlobalNorm(1)])
+    for slope in (1, 2, 3, 1e12, 4, 5):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, slope)).backward()
+        optimizer.step()
+    assert_same(weights(model), train(build, [1, 2, 3, 4, 5]))
 
 
 def test_a_deep_copy_of_a_plain_class_steps_its_own_weights():

@@ -33,7 +33,7 @@ class Ledger:
         self.log = None if log is None else RunLog(log, every=log_every)
         self.listeners: list[Listener] = [] if self.log is None else [self.log._record]
         self.first_listener: Listener | None = None
-        """Hears each Report before the weights move, so a step on a device has to wait for it."""
+        """Hears each Report before the weights move."""
         self.plan = Plan(self.rules, [], guard)
         self.is_bound = False
         self.report: Report | None = None
@@ -43,6 +43,11 @@ class Ledger:
         self.backlog: Any = None
         """Steps that a device took and the host has not read. See `torch/_device/transfer.py`."""
         self.restore(HOST, states.blank(self.rules))
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether the host must know each outcome before the weights move."""
+        return self.first_listener is not None or self.guard.nonfinite == "raise"
 
     def bind(self, entries: Sequence[Entry], others: Sequence[Entry] = ()) -> None:
         """Plan for these tensors. Patterns may also match `others`, which may join later."""

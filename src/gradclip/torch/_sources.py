@@ -30,6 +30,8 @@ from gradclip.torch._sharded import any_sharded, is_distributed, join, new_shard
 class Source:
     """Follows parameters as they come and go. A kind of source says where to look for them."""
 
+    optimizer: Any = None
+
     def __init__(self, engine: str, split_over: Any) -> None:
         self.params: list[Tensor] = []
         self._engine, self._split_over = checked_engine(engine), split_over

@@ -15,11 +15,12 @@ from torch.optim import Optimizer
 from gradclip._core.ledger import Ledger
 from gradclip._core.options import MAX_SKIPS, Guard, LogPath, NonFinite
 from gradclip._core.report import Report
-from gradclip._core.update import refuse_update
+from gradclip._core.update import refuse_update, update_rule
 from gradclip._rules.text import Rules, describe
 from gradclip.torch._appliers import Applier, ByHand, Fold
 from gradclip.torch._attach.checkpoints import Checkpoints
 from gradclip.torch._attach.hook import StepHook
+from gradclip.torch._attach.methods import renew_saved_step
 from gradclip.torch._attach.update import UpdateHook
 from gradclip.torch._attach.wrappers import WrapperHook
 from gradclip.torch._clipper import Clipper
@@ -30,6 +31,7 @@ from gradclip.torch._optimizers import layers_of
 from gradclip.torch._sharded import join
 from gradclip.torch._sources import OptimizerSource
 from gradclip.torch._step import Step
+from gradclip.torch._update import UpdateLimit
 
 _attached: "weakref.WeakSet[AttachedClipper]" = weakref.WeakSet()
 
@@ -78,16 +80,16 @@ def attach(
     >>> clipper.report
     Report(step=0, norm=5, norm_after=1, clipped=True, skipped=False)
     """
+    ledger = Ledger(rules, Guard(nonfinite, max_skips), log, log_every)
     if (deepspeed := engine_of(optimizer, model)) is not None:
         from gradclip.torch._deepspeed.hook import attach_engine
 
-        ledger = Ledger(rules, Guard(nonfinite, max_skips), log, log_every)
         return attach_engine(deepspeed, ledger, model, engine, split_over, explain)
     layers, explain = layers_of(optimizer), checked_option(explain, split_over)
-    ledger = Ledger(rules, Guard(nonfinite, max_skips), log, log_every)
-    return AttachedClipper(
-        layers, ledger, OptimizerSource(layers[-1], model, engine, split_over), explain
-    )
+    source = OptimizerSource(layers[-1], model, engine, split_over)
+    clipper = AttachedClipper(layers, ledger, source, explain)
+    renew_saved_step(optimizer)
+    return clipper
 
 
 class AttachedClipper(Clipper):
@@ -103,7 +105,10 @@ class AttachedClipper(Clipper):
         _refuse_second_clipper(layers)
         self._layers, self._ledger, self._source = layers, ledger, source
         self._step = Step(source, ledger, ByHand(source))
-        self._explain = explain
+        self._explain, self._update = explain, None
+        if (rule := update_rule(ledger.rules)) is not None:
+            self._update = UpdateLimit(rule, source, ledger)
+            self._step.hold = self._update.hold
         self._undo: list[Callable[[], Any]] = []
         self._install(resume=True)
 
@@ -135,32 +140,41 @@ class AttachedClipper(Clipper):
             self._install(resume=False)
 
     def _install(self, *, resume: bool) -> None:
-        layers, step, inner = self._layers, self._step, self._layers[-1]
-        model = self._source.model  # in a copy, a model that holds its clipper is not yet filled in
-        explains = self._explain and (resume or vars(model))
-        recorder = Recorder(model, inner, self._ledger, self._explain) if explains else None
-        fold = Fold(self._source) if len(layers) == 1 and Fold.suits(inner) else None
-        applier = fold or Applier()
-        update = step.update and UpdateHook(layers, step.update, applier.finish)
-        finish = update.finish if update else applier.finish
-        if len(layers) == 1:
-            hook: StepHook | WrapperHook = StepHook(inner, step.take, finish, fold)
-        else:
-            hook = WrapperHook(layers, self._ledger, step.take, finish)
-        checkpoints = Checkpoints(layers, self)
+        """What may refuse comes first, so that an error leaves the optimizer as it was."""
+        model, recorder = self._source.model, None
+        # In a copy, a model that holds its clipper is not yet filled in.
+        if self._explain and (resume or vars(model)):
+            recorder = Recorder(model, self._layers[-1], self._ledger, self._explain)
+        checkpoints = Checkpoints(self._layers, self)
         if resume:  # a checkpoint may have been loaded first
             checkpoints.resume()
-        step.applier = applier
-        for layer in layers:
-            self._undo += layer._refuse_lone_steps() if isinstance(layer, Combined) else []
-        self._undo += [
-            *hook.install(),
-            *(update.install() if update else []),
-            *checkpoints.install(),
-            *(recorder.install() if recorder else []),
-        ]
+
+        self._undo += self._hook_step()
+        self._undo += checkpoints.install()
+        if recorder is not None:
+            self._undo += recorder.install()
         _attached.add(self)
         self._undo += [lambda: _attached.discard(self), lambda: join.forget(self._source)]
+
+    def _hook_step(self) -> list[Callable[[], Any]]:
+        """Have the optimizer take the step, and choose its applier. Return what undoes that."""
+        layers, step, inner = self._layers, self._step, self._layers[-1]
+        fold = Fold(self._source) if len(layers) == 1 and Fold.suits(inner) else None
+        step.applier = fold or Applier()
+        update = self._update and UpdateHook(layers, self._update, step.applier.finish)
+        finish = (update or step.applier).finish
+
+        undo: list[Callable[[], Any]] = []
+        for layer in layers:
+            if isinstance(layer, Combined):
+                undo += layer._refuse_lone_steps()
+        if len(layers) == 1:
+            undo += StepHook(inner, step.take, finish, fold).install()
+        else:
+            undo += WrapperHook(layers, self._ledger, step.take, finish).install()
+        if update is not None:  # last, so that it encloses the others
+            undo += update.install()
+        return undo
 
 
 def _refuse_second_clipper(layers: list[Optimizer]) -> None:

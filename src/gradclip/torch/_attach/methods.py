@@ -70,6 +70,12 @@ def forward_from_proxies(kind: type, name: str) -> None:
     setattr(kind, name, forwarding)
 
 
+def renew_saved_step(proxy: Any) -> None:
+    """Under a loss scaler, Accelerate calls the `step` that it found when it was prepared."""
+    if "_optimizer_original_step_method" in vars(proxy):
+        proxy.__setstate__({})  # which looks it up again
+
+
 def closure_of(args: Any, kwargs: Any) -> Any:
     """The closure among the arguments of a `step`, or `None`."""
     return kwargs.get("closure") or (args[0] if args and callable(args[0]) else None)

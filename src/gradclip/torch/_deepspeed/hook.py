@@ -19,13 +19,13 @@ from gradclip._rules.checks import warn
 from gradclip._rules.namespace import HOST
 from gradclip._rules.norms import Scale
 from gradclip.torch._appliers import Applier
-from gradclip.torch._attach import AttachedClipper, _attached
+from gradclip.torch._attach import AttachedClipper
 from gradclip.torch._attach.checkpoints import Checkpoints
 from gradclip.torch._attach.methods import intercept
-from gradclip.torch._attach.snapshot import parameters_of
 from gradclip.torch._deepspeed.checks import refuse_engine, turn_default_off
 from gradclip.torch._deepspeed.source import EngineSource
 from gradclip.torch._engines import open_gradients
+from gradclip.torch._optimizers import parameters_of
 from gradclip.torch._step import Step
 
 # Without ZeRO, DeepSpeed squares the gradients in float32, and skips the step if that overflows.
@@ -53,10 +53,8 @@ class EngineClipper(AttachedClipper):
             "clip by hand. Remove the call to clip()."
         )
 
-    def _install(self, *, resume: bool) -> None:
+    def _hook_step(self) -> list[Callable[[], Any]]:
         engine, checkpoints = self._source.deepspeed, Checkpoints(self._layers, self)
-        if resume:  # a checkpoint may have been loaded first
-            checkpoints.resume()
 
         def around_load(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             """A universal checkpoint is written into the groups, past `load_state_dict`."""
@@ -66,13 +64,10 @@ class EngineClipper(AttachedClipper):
             return loaded
 
         self._step.applier = hook = EngineHook(self._step, self._source)
-        _attached.add(self)
-        self._undo += [
+        return [
             *hook.install(),
-            *checkpoints.install(),
             intercept(engine, "load_checkpoint", around_load),
             turn_default_off(engine),
-            lambda: _attached.discard(self),
         ]
 
 
