@@ -5,6 +5,7 @@ through its interpreter, and `foreach` along the branches that it takes on each 
 """
 
 import contextlib
+import gc
 import inspect
 import os
 import warnings
@@ -132,7 +133,11 @@ def syncs():
         patch.setattr(torch.Tensor, "cpu", lambda x: _noted(found, "cpu", cpu(x)))
         patch.setattr(torch.Tensor, "tolist", lambda x: _noted(found, "tolist", tolist(x)))
         patch.setattr("gradclip.torch._device.transfer.Transfer.has_arrived", lambda _: False)
-        yield found
+        gc.disable()  # an earlier test's clipper reads its last steps when it is collected
+        try:
+            yield found
+        finally:
+            gc.enable()
 
 
 def _noted(found, name, result):
