@@ -14,13 +14,14 @@ def module():
 
 
 def loss(model, grads):
+    model.versions = {name: p._version for name, p in model.named_parameters()}
     return sum((p * grads[name]).sum() for name, p in model.named_parameters())
 
 
 def applied(model):
-    """The gradients as the optimizer's step left them: zeros after a skip."""
+    """The gradients that the optimizer read: zeros where it did not write the weight at all."""
     return {
-        name: (torch.zeros_like(p) if p.grad is None else p.grad).numpy().copy()
+        name: (torch.zeros_like(p) if p._version == model.versions[name] else p.grad).numpy().copy()
         for name, p in model.named_parameters()
     }
 
