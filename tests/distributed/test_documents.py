@@ -8,7 +8,13 @@ from documents import ROOT, run_page
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.filterwarnings(
+    "ignore:`torch.(jit|distributed.(all_gather_into|reduce_scatter)_tensor)"
+)
 def test_the_page(tmp_path):
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it takes 100 s to compile
     run_page("distributed.md", tmp_path)
 
 
