@@ -372,11 +372,11 @@ def test_shared_update_cases(case):
 
     for start in (0, *suite.RESUME_AT):
         clip, model = ClipCallback(suite.rules(case)), Scripted()
+        optimizer = {"optimizer": lambda _, model=model: scripted.optimizer(model)}
         options = {"resume": f"out/checkpoint-{start}" if start else None, "logging_steps": 1}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Step \d+ has NaN or inf in the gradient")
-            optimizer = scripted.optimizer(model)
-            trainer = train(clip, Watch(), model=model, data=data, optimizer=optimizer, **options)
+            trainer = train(clip, Watch(), model=model, data=data, **optimizer, **options)
     for (weights, report), (_, wanted, fields) in zip(steps, expected, strict=True):
         suite.compare_update(weights, report, wanted, fields)
     assert trainer.state.log_history[-2]["update/ratio"] == clip.report.update_ratio
