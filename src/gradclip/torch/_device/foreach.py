@@ -217,7 +217,8 @@ class ForeachGradients(Backend):
         return {i: units for i, (g, units) in pairs if units and g is not None and g.numel()}
 
     def _unit_norms(self, tensors: dict[int, Tensor], chosen: dict[int, Units]) -> Tensor:
-        xp, norms = self.xp, {}
+        xp = self.xp
+        norms: dict[int, Tensor] = {}
         dense = (x if x.layout is torch.strided else Sparse(x).dense() for x in tensors.values())
         for where, stack in stacks(chosen, map(as_real, dense), chosen):
             found = by_unit.unit_norms(stack, chosen[where[0]])

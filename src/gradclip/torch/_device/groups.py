@@ -92,9 +92,8 @@ class Groups:
             groups = self.for_reading()
             if write is None:
                 return groups
-            return [
-                x for group in groups for x in group.split(lambda i: write(i) is not None or None)
-            ]
+            label = write
+            return [x for g in groups for x in g.split(lambda i: label(i) is not None or None)]
         write = write or _same_for_all
         chosen = [i for g in self.for_reading() for i in g.positions if write(i) is not None]
         for i in self._odd.intersection(chosen):

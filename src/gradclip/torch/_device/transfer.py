@@ -139,7 +139,7 @@ class LateUpdate:
     def __getitem__(self, field: int) -> Array:
         read = self._read or self._transfer.open()
         if not self._captured:
-            self._read, self._transfer = read, None  # type: ignore[assignment]
+            self._read, self._transfer = read, None
         return read[field]
 
 

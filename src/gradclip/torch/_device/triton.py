@@ -98,9 +98,9 @@ class TritonGradients(ForeachGradients):
         elif not filled:  # the last launch finishes, so it must be where the results are
             groups = sorted(map(_without_gaps, groups), key=lambda group: group.device == home)
         for group in groups:
-            into = results, self._norm
+            into = [results, self._norm]
             if not (here := filled or group.device == home):
-                into = tuple(torch.zeros_like(x, device=group.device) for x in into)
+                into = [torch.zeros_like(x, device=group.device) for x in into]
             table, addresses = self._table(group)
             rows = table.length if group is groups[-1] else 0
             arguments = table.rows, table.owners, addresses, table.partials, *into, rows, count
