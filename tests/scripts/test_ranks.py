@@ -50,6 +50,14 @@ LOCAL = {
     "FSDP2": LOOP.format("fsdp2()", "clip_grads_with_norm_(model.parameters(), 1.0, local_norm())"),
     "before all_reduce": LOOP.format("model", f"{CLIP}; average()"),
     "before a flat all_reduce": LOOP.format("model", f"{CLIP}; average_flat()"),
+    "under no_sync, which is never left": """
+model = DDP(model)
+for x in batches(6, seed=dist.get_rank()):
+    with model.no_sync():
+        optimizer.zero_grad(); loss_of(model, x).backward()
+        clip_grad_norm_(model.parameters(), 12.0)  # here
+    optimizer.step()
+""",
     "in a hook under DDP": """
 model = DDP(model)
 for param in model.parameters():
@@ -64,6 +72,23 @@ RIGHT = {
     "FSDP1": LOOP.format("fsdp1()", "model.clip_grad_norm_(12.0)"),
     "FSDP1 and the drop-in": LOOP.format("fsdp1(use_orig_params=True)", f"gradclip.torch.{CLIP}"),
     "FSDP2": LOOP.format("fsdp2()", CLIP),
+    "no_sync, averaged by hand": """
+model = DDP(model)
+for x in batches(6, seed=dist.get_rank()):
+    with model.no_sync():
+        optimizer.zero_grad(); loss_of(model, x).backward()
+    average()
+    clip_grad_norm_(model.parameters(), 12.0)
+    optimizer.step()
+""",
+    "no_sync on another model": """
+model, critic = DDP(model), DDP(nn.Linear(1, 1))
+for x in batches(6, seed=dist.get_rank()):
+    with critic.no_sync():
+        optimizer.zero_grad(); (loss_of(model, x) + 0 * critic(x[:, :1]).sum()).backward()
+    clip_grad_norm_(model.parameters(), 12.0)
+    optimizer.step()
+""",
     "no_sync and ZeRO": """
 model = DDP(model, gradient_as_bucket_view=True)
 optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.01)

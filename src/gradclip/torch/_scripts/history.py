@@ -220,11 +220,7 @@ class History:
             if same and other.intact and other.certain and not other.only_measures:
                 loop = [x.gradients for x in self._recent if x.site is clip.site and x.gradients]
                 if other.site is not clip.site or all(x == clip.gradients for x in loop):
-                    clip.faults["clipped-twice"] = {
-                        "other": other.site.place,
-                        "first": other.limit,
-                        "size": other.size,
-                    }
+                    clip.faults["clipped-twice"] = {"other": other.site.place, "first": other.limit}
 
     def _settle(self, gradient: Gradient) -> None:
         """No optimizer has used these clips, but the script may have changed the weights itself."""

@@ -77,7 +77,8 @@ class Watcher:
         self._inside: list[str] = []  # "backward" and "clip", while they run
         self._weights: dict[int, list[Size]] = {}  # before a step, by the optimizer's id
         self._iterators: dict[int, Any] = {}  # that clips have used up
-        self._unaveraged = self._scale_was_read = self._probing = self._stopped = False
+        self._unaveraged: set[int] = set()  # the ids of parameters under DDP's no_sync
+        self._scale_was_read = self._probing = self._stopped = False
         self._install()
 
     def save(self) -> None:
@@ -159,10 +160,14 @@ class Watcher:
         with self._carefully():
             self._follow_libraries()
             self._look()
-            self._unaveraged = any(
-                not x.require_backward_grad_sync and x.process_group.size() > 1
-                for x in self._parallel
-            )
+            quiet = [
+                x
+                for x in self._parallel  # no_sync acts only if it was on in the forward pass too
+                if not (x.require_backward_grad_sync or x.require_forward_param_sync)
+            ]
+            self._unaveraged = {
+                id(p) for x in quiet if x.process_group.size() > 1 for p in x.parameters()
+            }
         with self._within("backward"):
             result = backward(*args, **kwargs)
         with self._carefully():
@@ -185,6 +190,7 @@ class Watcher:
                 if not self._history.reduced:
                     self._look()
                 self._history.reduced += tensor.numel()
+                self._unaveraged = set()
         return reduce(tensor, *args, **kwargs)
 
     def _get_scale(self, get: Any, scaler: Any) -> Any:
@@ -324,7 +330,7 @@ class Watcher:
         clip = Clip(where, frozenset(kinds), limit, norm, norm, acted)
         if 0 < norm < math.inf and left == 0:
             where.blame("zeroed", clip)
-        if self._unaveraged:
+        if not self._unaveraged.isdisjoint(map(id, params)):
             clip.faults["local-norm"] = {"whose": BEFORE_AVERAGE}
         where.spent |= spent and not clip.only_measures
         self._history.clipped(clip, gradients, self._why_idle(gradients))
