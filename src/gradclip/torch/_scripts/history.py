@@ -268,8 +268,8 @@ class History:
             return
         certain = _is_round(limit) and not plain
         site = self._verdict.site(self._backward, by_hand=True)
-        limit = float(f"{limit:.3g}") if _is_round(limit) else None
-        clip = Clip(site, frozenset([kind]), limit, size, before.norm, True, certain)
+        typed = float(f"{limit:.3g}") if _is_round(limit) else None
+        clip = Clip(site, frozenset([kind]), typed, size, before.norm, True, certain)
         if uniform and is_sharded([x.param for x in gradients]):
             clip.faults["local-norm"] = {"whose": OF_SHARD}
         self.clipped(clip, gradients, idle if certain else None)

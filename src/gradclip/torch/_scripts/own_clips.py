@@ -41,7 +41,7 @@ class OwnClips:
         self._guarded: dict[int, bool] = {}  # by the id of a parameter
         self._calls: list[_Call] = []
         self._last: Any = None
-        arounds = {
+        arounds: dict[str, Any] = {
             "clip_grad_norm_": self._by_norm,
             "clip_grads_with_norm_": self._with_norm,
             "clip_grad_value_": self._by_value,

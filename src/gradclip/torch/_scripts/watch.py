@@ -300,9 +300,10 @@ class Watcher:
             f"{x.p:g}-norm" for x in whole if isinstance(x, GlobalNorm) and x.limit != math.inf
         ]
         kinds += ["value" for rule in whole if isinstance(rule, Value)]
-        params, masks = step.source.params, [bound.selected for bound in step.ledger.plan._bound]
+        params = step.source.params
+        masks: list[Any] = [bound.selected for bound in step.ledger.plan._bound]
         if all(mask and len(mask) == len(params) for mask in masks):
-            params = [param for param, *bits in zip(params, *masks, strict=True) if any(bits)]
+            params = [param for i, param in enumerate(params) if any(mask[i] for mask in masks)]
         clip = self._record(params, limit, kinds, self._attached.get(step), report)
         clip.scale = 1.0 if step in self._attached else None  # attach allows for a loss scale
         clip.site.name = f"clip by {describe(rules)}"
