@@ -17,3 +17,7 @@ os.environ.update(
 def small_heap():
     """`patch` searches the heap for each optimizer. This hides what earlier tests imported."""
     gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or native modules report their frozen objects as leaks
