@@ -40,6 +40,8 @@ class Ledger:
         self.epoch: float | None = None
         self.limits: Sequence[Array] = ()
         """Each rule's, in the last step."""
+        self.steps: int | None = 0
+        """The step count as the host knows it. `None` once a CUDA graph counts by itself."""
         self.backlog: Any = None
         """Steps that a device took and the host has not read. See `torch/_device/transfer.py`."""
         self.restore(HOST, states.blank(self.rules))
@@ -118,8 +120,7 @@ class Ledger:
             self.state = states.restore(xp, saved, self.rules, self.plan.context.names)
         self.xp, self._saved = xp, saved  # `_saved` also keeps the history of absent tensors
         self.nonfinite_in_a_row: int = saved["nonfinite_in_a_row"]  # as the host last heard
-        self.steps: int | None = saved["step"]
-        """The step count as the host knows it. `None` once a CUDA graph counts by itself."""
+        self.steps = saved["step"]
 
     def __getstate__(self) -> dict[str, Any]:
         self.catch_up()

@@ -110,6 +110,7 @@ def get_total_norm(
     tensor(5.0000e-25)
     """
     order = _order(norm_type)
+    listed: list[Any]
     listed = [tensors] if isinstance(tensors, Tensor) else [t for t in tensors if t is not None]
     for tensor in listed:
         if not isinstance(tensor, Tensor):

@@ -161,7 +161,8 @@ class AttachedClipper(Clipper):
         layers, step, inner = self._layers, self._step, self._layers[-1]
         fold = Fold(self._source) if len(layers) == 1 and Fold.suits(inner) else None
         step.applier = fold or Applier()
-        update = self._update and UpdateHook(layers, self._update, step.applier.finish)
+        limit = self._update
+        update = None if limit is None else UpdateHook(layers, limit, step.applier.finish)
         finish = (update or step.applier).finish
 
         undo: list[Callable[[], Any]] = []

@@ -126,7 +126,8 @@ class StepHook:
         self._depth = max(self._depth - 1, 0)
         if not self._depth:
             while self._hidden:
-                param, param.grad = self._hidden.pop()
+                param, grad = self._hidden.pop()
+                param.grad = grad
             self._finish()
 
     def _clipping(self, closure: Callable[..., Any], options: Any) -> Callable[..., Any]:

@@ -70,8 +70,9 @@ class Snapshot:
             self._random = [(generator, generator.get_state()) for generator in shared]
             for param in parameters_of(self._optimizers[0]):
                 grad: Any = param.grad
-                kept = (None, None) if grad is None else (grad._version, grad.detach().clone())
-                self._gradients.append((param, grad, *kept))
+                version = None if grad is None else grad._version
+                copy = None if grad is None else grad.detach().clone()
+                self._gradients.append((param, grad, version, copy))
 
     def has_gradients(self) -> bool:
         return any(grad is not None for _, grad, _, _ in self._gradients)

@@ -52,7 +52,7 @@ class WrapperHook:
         outer, halves = self._wrappers[0], (*FIRST_HALVES, *SECOND_HALVES)
         for name in halves:
             if hasattr(type(outer), name):
-                forward_from_proxies(type(outer), name)
+                forward_from_proxies(type(outer), name)  # type: ignore[arg-type]
         undo = [intercept(outer, name, partial(self._around, name)) for name in ("step", *halves)]
         return [*self._hook.install(), *undo]
 
