@@ -136,6 +136,15 @@ def test_a_skipped_spike_leaves_a_wrapper_as_it_was(name):
     assert_same(weights(found.model), weights(wanted.model))
 
 
+def test_the_noise_of_a_skipped_spike_is_not_used_again():
+    run = Run("opacus.DPOptimizer", SkipSpikes(warmup=2, sigmas=3))
+    run.step(0), run.step(1)
+    before, run.optimizer.noise_multiplier = run.optimizer.generator.get_state(), 500.0
+    run.step(2)
+    assert run.clipper.report.skipped
+    assert not torch.equal(run.optimizer.generator.get_state(), before)
+
+
 @pytest.mark.parametrize("name", REFUSED)
 def test_it_is_refused_with_the_reason(name, monkeypatch):
     build, reason = REFUSED[name]

@@ -86,8 +86,8 @@ class Snapshot:
         )
 
     @torch.no_grad()
-    def restore(self) -> None:
-        """Take back a skipped step.
+    def restore(self, *, generators: bool = True) -> None:
+        """Take back a skipped step, and with `generators` what it drew from its own.
 
         Flags and queues stay as it left them. They follow the loop, as Opacus' do its
         micro-batches, and the loop has moved on.
@@ -100,7 +100,7 @@ class Snapshot:
             mapping.update(items)
         for tensor, copy in self._tensors:
             tensor.copy_(copy)
-        for generator, state in self._generators:
+        for generator, state in self._generators if generators else ():
             generator.set_state(state)
 
     @torch.no_grad()

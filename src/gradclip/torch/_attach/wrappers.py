@@ -173,7 +173,9 @@ class WrapperHook:
         if snapshot is not None:
             snapshot.stop_watching()
             if self._skipped:
-                snapshot.restore()
+                # A finite skip depended on Opacus' noise, which must then not be used again.
+                report = self._ledger.report
+                snapshot.restore(generators=report is None or not math.isfinite(report.norm))
             elif not self._reached:
                 self._hands_on = False  # it accumulates, so only the inner step sees the whole
         self._finish()
