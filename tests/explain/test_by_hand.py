@@ -56,6 +56,33 @@ def test_a_bad_input_or_label(value):
     assert (found.cause, found.examples) == ("input", [4])
 
 
+@pytest.mark.parametrize("convert", [torch.tensor, torch.from_numpy])
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+def test_bad_data_that_the_function_converts_from_numpy(convert, value):
+    model = nn.Linear(3, 1)
+    for spoilt in (0, 1):
+        x, y = data = np.ones((5, 3), np.float32), np.ones((5, 1), np.float32)
+        data[spoilt][2, 0] = value
+        found = explain(lambda x=x, y=y: F.mse_loss(model(convert(x)), convert(y)), model)
+        assert (found.cause, found.operation, found.examples) == ("input", None, [2])
+
+
+@pytest.mark.parametrize(
+    ("errors", "blamed"),
+    [
+        ([1, 0.02], []),
+        ([1, 0.7, 0.03, 0.02], []),
+        ([1, 300], [1]),
+        ([1, 1, 30, 1], [2]),
+        ([400, 1, 900, 1], [2, 0]),
+    ],
+)
+def test_a_small_batch_whose_other_examples_happen_to_fit_well(errors, blamed):
+    model, x = nn.Linear(3, 1), torch.ones(len(errors), 3)
+    y = model(x).detach() + torch.tensor(errors)[:, None]
+    assert explain(lambda: F.mse_loss(model(x), y), model).examples == blamed
+
+
 def test_examples_count_within_a_batch_that_is_drawn_from_a_larger_tensor():
     model, (x, y) = Net(), batch(20)
     x[13, 0, 1] = math.nan

@@ -17,6 +17,7 @@ from gradclip.torch._per_example.ranking import example_norms as per_example_nor
 
 _SUSPECTS = 16
 _FAR = 10  # times the median. Healthy examples of a small regression often reach 5.
+_DWARFING = 100  # times the median, which needs no other evidence
 
 
 def gradients(outputs: list[Tensor], inputs: list[Tensor], seeds: Any) -> Sequence[Tensor | None]:
@@ -91,9 +92,9 @@ def standing_out(norms: np.ndarray, total: float, spike: float | None) -> tuple[
     median = ranked[len(ranked) // 2]
     few = np.count_nonzero(ranked > max(_FAR * median, ranked[0] / 100))
     others, ratio = np.hypot.reduce(ranked[few:]) / np.hypot.reduce(ranked), ranked[0] / median
-    if spike is None:  # the median of a small batch is often low by chance
-        is_cause = ratio > _FAR * math.sqrt(16 / len(ranked))
-    else:  # without them the step must be ordinary, unless they dwarf all else
-        is_cause = others * spike < SPIKE / 2 or ratio > _FAR**2
+    if spike is None:  # the lower median of a small batch is often low by chance, so take the upper
+        is_cause = ranked[0] > _FAR * math.sqrt(16 / len(ranked)) * ranked[(len(ranked) - 1) // 2]
+    else:  # without them the step must be ordinary
+        is_cause = others * spike < SPIKE / 2
     is_most = few and others < 0.5 and ranked[:few].sum() > total / 2
-    return order[: few if is_cause and is_most else 0].tolist(), ratio
+    return order[: few if is_most and (is_cause or ratio > _DWARFING) else 0].tolist(), ratio

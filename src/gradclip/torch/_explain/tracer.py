@@ -102,7 +102,9 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, named = func.overloadpacket.__name__, named_arguments(func, args, kwargs)
-        inputs = dense(_read(name, named))
+        inputs = dense(
+            args if name == "lift_fresh" and self._is_data(*args) else _read(name, named)
+        )
         for tensor in inputs:
             if tensor.untyped_storage() not in self._origins:
                 self.admit(tensor)
@@ -122,6 +124,10 @@ class Tracer(TorchDispatchMode):
                 masked = kind != LOW and any(x is not born and k == LOW for _, x, k in sources)
                 self._spoil(output, born, origin is None, masked)
         return result
+
+    def _is_data(self, new: Tensor) -> bool:
+        """`torch.tensor` and `from_numpy` bring in data, unless it is a constant or a mask."""
+        return new.numel() > 1 and (worst_in(new) != LOW or self.site("").module is None)
 
     def _spoilt(self, tensors: Sequence[Tensor]) -> list[tuple[Tensor, Origin, str]]:
         known = [(x, self._origins.get(x.untyped_storage())) for x in tensors]
@@ -159,11 +165,8 @@ class Calls(TorchFunctionMode):
         """The tensors with a batch axis that a call such as `mean` turned into one without."""
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tracer, batch, inputs = (
-            self._tracer,
-            self._tracer.batch,
-            dense((args, [*(kwargs or {}).values()])),
-        )
+        tracer, batch = self._tracer, self._tracer.batch
+        inputs = dense((args, [*(kwargs or {}).values()]))
         tracer.call = name = getattr(func, "__name__", "")
         first = torch.autograd._get_sequence_nr()
         try:
