@@ -9,7 +9,9 @@ import math
 import pickle
 import subprocess
 import sys
+import warnings
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -164,6 +166,37 @@ def test_a_gradscalers_overflow_is_no_step_and_is_forgotten(fused):
     assert (clipper.report.step, found.cause, found.examples) == (2, "examples", [6])
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_gradscaler_that_leaves_out_every_step_is_explained_once(fused):
+    ends = []
+    for option in (False, True):
+        model, scaler = Net(ROOT_OF_ZERO), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=fused)
+        clipper = attach(optimizer, [], model=model, explain=option)
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            for data in [batch(marked=[3])] * 23 + [batch()]:
+                model.zero_grad()
+                with torch.autocast("cpu", torch.float16):
+                    loss = loss_of(model, *data)
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+        ends.append(state_of(model))
+    (text,) = (str(x.message) for x in said)
+    assert all(x in text for x in ("20 batches", "sqrt is infinite", "blocks.1", "example 3 "))
+    assert ends[0] == ends[1] and clipper.report.step == 0
+
+
+@pytest.mark.parametrize("run", [lambda f, *x: f(*x), partial(checkpoint, use_reentrant=False)])
+def test_finite_batches_that_lead_to_no_step_are_not_warned_of(run):
+    loop = Loop(Net())
+    for _ in range(23):
+        loop.model.zero_grad()
+        run(loss_of, loop.model, *batch()).backward()
+    loop.warm(1)
+
+
 def test_a_fault_after_the_model_is_the_losss():
     loop, (x, y) = Loop(Net()), batch()
     y[3] = math.nan
@@ -178,7 +211,21 @@ def test_a_term_of_the_loss_that_reads_weights():
     loop = Loop(Net(), loss=loss)
     assert loop.step((*batch(), 1)) is None
     found = loop.step((*batch(), 0))
-    assert found.cause == "not-reproduced" and "reads weights directly" in str(found)
+    assert found.cause == "loss" and "penalty on the weights" in str(found)
+    factors = [math.nan]
+    loop.model.head.bias.register_hook(lambda grad: grad * factors.pop() if factors else grad)
+    assert loop.step((*batch(), 1)).cause == "not-reproduced"
+
+
+def test_a_term_of_the_loss_that_a_layer_keeps():
+    class Keeping(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            self.term = (y * 0).sqrt().sum()
+            return y
+
+    loop = Loop(Keeping(2, 2), loss=lambda model, x: model(x).sum() + model.term)
+    assert loop.step([torch.ones(3, 2)]).cause == "loss"
 
 
 @pytest.mark.parametrize("fault", FAULTS[:3], ids=name_of)

@@ -1,6 +1,7 @@
 """Says why a step went wrong, by running it again. The step itself knows nothing of this.
 
 recorder      keeps each step's calls, and listens for a bad one
+bypass        the weights that a loss reads past the model's outputs
 calls         a recorded call, and the saved file
 rerun         `explain`: runs a function or recorded calls, and comes to a verdict
 sandbox       restores a call's conditions, and undoes what a rerun does

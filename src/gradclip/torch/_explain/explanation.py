@@ -24,14 +24,16 @@ _REMEDIES = {
 _ALIKE = {"log2": "log", "log10": "log", "reciprocal": "div", "asin": "acos", "expm1": "exp"}
 _ALIKE |= dict.fromkeys(["log_softmax", "_softmax", "_log_softmax", "logsumexp"], "softmax")
 _HALF = "float16 overflows above 65504. Use bfloat16, or keep this operation in float32."
+_BY_HAND = (
+    "To find the operation, call gradclip.torch.explain with a function that computes the loss."
+)
 _PLAIN = {
     "input": "an input already holds {kind}{examples}. Check the data and how it is prepared.",
     "weight": "{name} already holds {kind}. Go back to a checkpoint from before that happened.",
-    "loss": "{kind} came from the loss, or other code outside the model{examples}. To find the "
-    "operation, call gradclip.torch.explain with a function that computes the loss.",
+    "loss": "{kind} came from the loss, or other code outside the model{examples}. " + _BY_HAND,
     "none": "all is finite, and no example stands out.",
-    "not-reproduced": "the step was bad, but its rerun is not. Suspect a term of the loss that "
-    "reads weights directly, another rank, code that changes .grad, or the hardware.",
+    "not-reproduced": "the step was bad, but its rerun is not. Suspect a penalty on weights or "
+    "gradients, another rank, code that changes .grad, or the hardware.",
 }
 
 
@@ -74,6 +76,14 @@ def of_examples(examples: list[int], ratio: float, step: int | None) -> Explanat
 
 def of_cause(cause: str, step: int | None) -> Explanation:
     return Explanation(_opened(_PLAIN[cause], step), cause)
+
+
+def of_bypass(step: int) -> Explanation:
+    text = (
+        "NaN or inf came from a term of the loss that does not pass through the model's outputs, "
+        f"such as a penalty on the weights. {_BY_HAND}"
+    )
+    return Explanation(_opened(text, step), "loss")
 
 
 def _event(origin: Origin) -> str:

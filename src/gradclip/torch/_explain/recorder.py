@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import statistics
+import threading
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable
@@ -17,11 +18,13 @@ from gradclip._core.ledger import Ledger
 from gradclip._core.report import Report
 from gradclip._core.spikes import WINDOW, is_spike
 from gradclip._rules.checks import warn
+from gradclip.torch._explain.batch import dense
+from gradclip.torch._explain.bypass import bypassed
 from gradclip.torch._explain.calls import Call, Step, mapped, save
-from gradclip.torch._explain.explanation import Explanation
+from gradclip.torch._explain.explanation import Explanation, of_bypass
 from gradclip.torch._explain.rerun import explain_step
 from gradclip.torch._explain.sandbox import check_model, conditions, is_rerunning
-from gradclip.torch._explain.tracer import user_line
+from gradclip.torch._explain.tracer import user_line, worst_in
 from gradclip.torch._introspect import callers
 from gradclip.torch._names import named_layers
 from gradclip.torch._sharded import is_distributed
@@ -31,6 +34,7 @@ Explain: TypeAlias = bool | str | os.PathLike[str]
 MOST_STEPS = 20  # of each kind, so that early spikes do not use up what a later NaN needs
 MOST_CALLS = 10_000  # in one step
 MOST_BYTES = 256 << 20  # in the folder
+_STALLED = 20  # batches in a row with no step. A GradScaler's first scale is then down to 1/16.
 _EXACT_BYTES = 4 << 20  # of the output gradients that are kept from earlier micro-batches
 
 
@@ -56,7 +60,7 @@ class Recorder:
         if self._folder is not None:
             self._folder.mkdir(parents=True, exist_ok=True)
         self._norms: deque[float] = deque(maxlen=WINDOW)
-        self._explained: Counter[bool] = Counter()
+        self._explained: Counter[bool | None] = Counter()  # by `finite`; a stall is `None`
         self._warned = False
         self._names: dict[int, str] = {}
         self._layers: dict[str, nn.Module] = {}
@@ -64,6 +68,10 @@ class Recorder:
         self._open: list[tuple[nn.Module, Call | None]] = []  # the outermost layer's calls
         self._calls: list[Call] = []  # those that backward has reached
         self._backward = -1
+        self._thread = 0  # of the forward pass
+        self._bypassed: set[int] = set()  # the weights that the loss reads past the model's outputs
+        self._dropped = 0  # batches since the last step
+        self._stalled: list[Call] = []  # one of them, to explain once backward has ended
 
     def install(self) -> list[Callable[[], None]]:
         """Return what undoes it."""
@@ -85,8 +93,8 @@ class Recorder:
 
     def _hear(self, report: Report) -> None:
         """Explain the step if it is bad. The weights have not moved yet."""
-        calls = sorted(self._calls, key=lambda call: call.micro_batch)
-        self._calls, self._open = [], []
+        calls, self._calls, self._open = self._calls, [], []
+        self._dropped, self._stalled = 0, []
         norm = report.norm
         finite = math.isfinite(norm) and not report.nonfinite
         bad = not finite or report.skipped or is_spike(norm, self._norms)
@@ -96,8 +104,34 @@ class Recorder:
             self._guarded(self._explain, report, Step(report.step, finite, norm, usual, calls))
         if 0 < norm < math.inf:
             self._norms.append(norm)
+        self._bypassed.clear()
 
     def _explain(self, report: Report, step: Step) -> None:
+        found = self._rerun(step)
+        if found.cause == "not-reproduced" and not step.finite and self._only_bypassed_are_spoilt():
+            found = of_bypass(step.step)
+        report._explanation = found
+        if self._folder is not None:
+            report._explanation = self._saved(found, step, self._folder)
+
+    def _only_bypassed_are_spoilt(self) -> bool:
+        """Under DDP, a fault on another rank may spoil them all."""
+        params = self._params()
+        spoilt = {id(p) for p in params if any(map(worst_in, dense(p.grad)))}
+        is_own = not is_distributed() or len(spoilt) < len(params) / 2
+        return bool(spoilt) and spoilt <= self._bypassed and is_own
+
+    def _explain_stall(self) -> None:
+        """A GradScaler leaves out each step with NaN, in silence, even when no scale can help."""
+        step, self._stalled = Step(self._ledger.steps or 0, False, math.nan, 0, self._stalled), []
+        if self._explained[None] < MOST_STEPS and not _saves_through_hooks():
+            self._explained[None] += 1
+            found = self._guarded(self._rerun, step)
+            if found is not None and found.cause != "not-reproduced":
+                why = f"{_STALLED} batches in a row led to no step, as under a GradScaler with NaN."
+                warn(f"{why}\n{found}", RuntimeWarning)
+
+    def _rerun(self, step: Step) -> Explanation:
         if not 0 < len(step.calls) <= MOST_CALLS:
             raise RuntimeError(
                 f"it needs from 1 to {MOST_CALLS:,} calls of model in a step. If it is compiled, "
@@ -105,10 +139,8 @@ class Recorder:
             )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the real step has given them already
-            found = explain_step(step, self._model, self._params())
-        report._explanation = found
-        if self._folder is not None:
-            report._explanation = self._saved(found, step, self._folder)
+            step.calls.sort(key=lambda call: call.micro_batch)
+            return explain_step(step, self._model, self._params())
 
     def _saved(self, found: Explanation, step: Step, folder: Path) -> Explanation:
         rank = f"-rank-{torch.distributed.get_rank()}" if is_distributed() else ""
@@ -138,10 +170,13 @@ class Recorder:
         if self._open and self._open[0][0] is layer:
             self._open.append((layer, None))
         elif not self._open and id(layer) in self._names and _is_training(layer):
+            if self._stalled:
+                self._explain_stall()
             self._open.append((layer, self._guarded(self._record, layer, args, kwargs)))
 
     def _record(self, layer: nn.Module, args: Any, kwargs: Any) -> Call:
         self._shrink()
+        self._thread = threading.get_ident()
         name, (args, kwargs) = self._names[id(layer)], mapped(_copied, (args, kwargs))
         return Call(name, args, kwargs, conditions(self._layers[name]), user_line(callers()))
 
@@ -161,16 +196,25 @@ class Recorder:
     def _receive(self, call: Call, index: int, grad: Tensor) -> None:
         """Each backward pass is a micro-batch. Those whose gradients were zeroed are forgotten."""
         calls, backward = self._calls, torch._C._current_graph_task_id()
-        if backward != self._backward and calls and not any(map(_holds_grad, self._params()[::-1])):
-            while calls:
-                calls.pop().grads = {}
-        self._backward = backward
+        if backward != self._backward:
+            if calls and not any(map(_holds_grad, self._params()[::-1])):
+                self._drop()
+            self._backward = backward
+            self._bypassed |= bypassed(self._thread, _Tap._backward_cls)
         if not call.grads and len(calls) <= MOST_CALLS:
             call.micro_batch = backward
             calls.insert(0, call)  # backward meets a micro-batch's calls in reverse
         if call.exact:
             earlier = call.grads.get(index)
             call.grads[index] = grad.detach() if earlier is None else earlier + grad.detach()
+
+    def _drop(self) -> None:
+        self._dropped += 1
+        if self._dropped == _STALLED:
+            self._stalled = [dataclasses.replace(call) for call in self._calls]
+        while self._calls:
+            self._calls.pop().grads = {}
+        self._bypassed.clear()
 
     def _shrink(self) -> None:
         """The gradient of a language model's logits is too large to keep for each micro-batch."""
@@ -233,6 +277,11 @@ def _is_training(layer: nn.Module) -> bool:
     return torch.is_grad_enabled() and not (
         redirected or recomputed or transformed or is_rerunning()
     )
+
+
+def _saves_through_hooks() -> bool:
+    """As inside a checkpoint, which would take a rerun's tensors for its own."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def _is_for_the_step(grad: Tensor) -> bool:
