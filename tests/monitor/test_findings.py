@@ -141,6 +141,15 @@ def test_the_update_ratio(cli, save, limited, high):
     assert ("the learning rate is too high, or the ratio too low" in text) == high
 
 
+@pytest.mark.parametrize("ratio", [math.nan, "Infinity"])
+def test_an_undone_update(cli, save, ratio):
+    extras = [{"update_ratio": 0.001, "update_clipped": False}] * 5
+    extras += [{"update_ratio": ratio, "update_clipped": True}] * 94
+    text = cli.text("summary", save(ours(STEADY[:99], extras)))
+    assert "The update ratio is NaN or inf on 94 steps, first at step 5" in text
+    assert "No spikes, NaN or inf" not in text and "limited" not in text
+
+
 def test_explanations(cli, save):
     why = {"text": "the gradient of sqrt is infinite\x1b.", "cause": "backward", "file": "a.pt"}
     path = save(ours([0.5, math.nan], [{}, {"explanation": why}]))

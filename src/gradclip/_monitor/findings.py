@@ -241,8 +241,17 @@ def _verdict(run: Run, clipped: int, steps: int) -> Finding:
 
 
 def _update(run: Run) -> Iterator[Finding]:
-    limited = np.zeros(0) if run.update_clipped is None else run.update_clipped.values
-    if limited.any():
+    steps, ratios = run.update_ratio or (np.zeros(0), np.zeros(0))
+    if len(undone := steps[~np.isfinite(ratios)]):
+        yield Finding(
+            "bad",
+            f"The update ratio is NaN or inf on {count(len(undone), 'step')}, first at step "
+            f"{undone[0]:,}",
+            "an update with NaN or inf is undone, but the optimizer's state may keep them. Check "
+            "that state, and the learning rate.",
+        )
+    steps, flags = run.update_clipped or (np.zeros(0), np.zeros(0))
+    if (limited := (flags > 0)[~np.isin(steps, undone)]).any():
         claim = f"The update was limited on {percent(limited.sum(), len(limited))} of steps"
         if limited.mean() >= _ALWAYS:
             yield Finding("warning", claim, "the learning rate is too high, or the ratio too low.")
