@@ -54,6 +54,12 @@ def test_an_update_that_is_not_finite_is_undone(stepper):
         report(optimizer).check()
 
 
+def test_an_average_of_unlimited_weights_is_refused():
+    for optimizer in SGD(use_ema=True), LossScaleOptimizer(SGD(use_ema=True)):
+        with pytest.raises(ValueError, match=r"use_ema=True.*before UpdateNorm"):
+            with_clipping(optimizer, UpdateNorm())
+
+
 def test_fit_save_and_load(tmp_path):
     layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
     model = keras.Sequential([keras.Input((1,)), layer])

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from gradclip._core.update import update_rule
 from gradclip._traced.keras_layers import name_of
 from gradclip.keras._backends import backend
 from gradclip.keras._clipping import Clipping, is_overwritten
@@ -51,7 +52,7 @@ class Clips(_Base):
         if not self._clipping.store.held:
             self.build(variables)
             self.built = True
-        check_settings(self)
+        check_settings(self, self._clipping)
         places = self._places(grads, variables)
         summed = backend.summed(list(map(backend.tensor, map(name_of, variables), grads)))
         listed: list[Any] = [None] * len(self._trainable_variables)
@@ -144,7 +145,12 @@ def inner_optimizers(optimizer: Any) -> list[Any]:
     return list({id(x): x for xs in held if xs and isinstance(xs[0], _Base) for x in xs}.values())
 
 
-def check_settings(optimizer: Any) -> None:
+def check_settings(optimizer: Any, clipping: Clipping) -> None:
+    if optimizer.use_ema and update_rule(clipping.store.rules):
+        raise ValueError(
+            "The optimizer has use_ema=True, so it would average the weights before UpdateNorm "
+            "limits them, and fit would end on that average. Remove one of the two."
+        )
     for option, rule in _EQUIVALENTS.items():
         if (value := getattr(optimizer, option, None)) is not None:
             raise ValueError(
@@ -152,7 +158,7 @@ def check_settings(optimizer: Any) -> None:
                 f"and put {rule}({value!r}) among the rules."
             )
     for inner in inner_optimizers(optimizer):
-        check_settings(inner)
+        check_settings(inner, clipping)
         if isinstance(inner, Clips):
             raise already_clipped()
         if inner.gradient_accumulation_steps:

@@ -143,7 +143,7 @@ def _wrapped(optimizer: Any, clipping: Clipping) -> Any:
                 name=optimizer.name,
             )
         else:
-            check_settings(optimizer)
+            check_settings(optimizer, clipping)
             copy = _with_settings_of(optimizer, clipping)
         if optimizer.built:
             copy.build(optimizer._trainable_variables)
