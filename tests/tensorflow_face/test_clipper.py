@@ -68,6 +68,11 @@ def test_epochs_and_schedules_are_not_frozen_by_tracing():
     assert [clip(GRADS)[1].norm_after for _ in range(2)] == pytest.approx([1, 0.5])
 
 
+def test_a_limit_on_the_update_is_refused():
+    with pytest.raises(ValueError, match=r"only gradients.*gradclip\.keras"):
+        Clipper([AutoClip(), gradclip.UpdateNorm()])
+
+
 def test_a_skip_gives_zeros_and_check_speaks():
     clipper = Clipper(Value(1), max_skips=2)
     (clipped,), report = clipper.clip([tf.constant([np.inf, 1.0])])
