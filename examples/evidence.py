@@ -3,7 +3,7 @@
 import argparse
 import json
 import math
-import multiprocessing
+import multiprocessing.pool
 import os
 import statistics
 import sys
@@ -137,7 +137,9 @@ def finished(runs: list[Run], path: Path, workers: int) -> dict[Run, tuple[float
     saved = map(json.loads, path.read_text().splitlines())
     found = {Run(rule, Setting(*x), *more): (loss, t) for (rule, x, *more), loss, t in saved}
     missing = [run for run in runs if run not in found]
-    with multiprocessing.get_context("spawn").Pool(workers) as pool, path.open("a") as file:
+    processes = multiprocessing.get_context("spawn").Pool  # each must import the libraries anew
+    start = processes if workers > 1 else multiprocessing.pool.ThreadPool
+    with start(workers) as pool, path.open("a") as file:
         for done, (run, loss, seconds) in enumerate(pool.imap_unordered(timed, missing), 1):
             found[run] = loss, seconds
             print(json.dumps([run, loss, seconds]), file=file, flush=True)

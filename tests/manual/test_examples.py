@@ -6,10 +6,19 @@ import sys
 
 from documents import ROOT
 
+AT_TWO_RATES = """
+import evidence
+for sweep in evidence.SWEEPS:
+    for rate in list(sweep.settings)[1:-1]:
+        del sweep.settings[rate]
+evidence.main()
+"""
 
-def run(script, *arguments):
-    command = [sys.executable, ROOT / "examples" / script, *arguments]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, encoding="utf-8").stdout
+
+def run(*arguments):
+    return subprocess.check_output(
+        [sys.executable, *arguments], cwd=ROOT / "examples", encoding="utf-8"
+    )
 
 
 def test_the_demo_shows_clipping_saving_a_run(tmp_path):
@@ -24,7 +33,7 @@ def test_the_demo_shows_clipping_saving_a_run(tmp_path):
 
 def test_the_evidence_has_the_rows_of_its_page(tmp_path):
     short = "--steps", "2", "--seeds", "1", "--workers", "1"
-    output = run("evidence.py", *short, "--plot", tmp_path / "plot.png")
+    output = run("-c", AT_TWO_RATES, *short, "--plot", tmp_path / "plot.png")
     page = (ROOT / "docs/which-rule.md").read_text(encoding="utf-8").partition("## The evidence")[2]
     first_cells = re.compile(r"^\| (.*?) \|", re.M)
     assert first_cells.findall(output) == first_cells.findall(page)
