@@ -18,7 +18,7 @@ def bypassed(thread: int, tap: type) -> set[int]:
         frame = frame.f_back
     roots = () if frame is None else frame.f_locals.get("t_outputs", ())
     waiting: list[Any] = [x.grad_fn for x in roots if isinstance(x, Tensor)]
-    seen = {None}
+    seen: set[Any] = {None}
     while waiting:
         if (node := waiting.pop()) not in seen and not isinstance(node, tap):
             seen.add(node)
