@@ -84,9 +84,13 @@ def step_on_device(
         )
 
     def outcome(read: list[Array]) -> Outcome:
-        before, norms = State(read[0], read[1], read[2], ({},)), KnownNorms(read[3:6])
+        step, skips, nonfinite, each, total, multiplier, loss_scale = read
+        before, norms = State(step, skips, nonfinite, ({},)), KnownNorms([each, total, multiplier])
+        is_usual = loss_scale is None and total * multiplier < largest
+        if is_usual and (result := step_on_host(norms, before, limit)):
+            return result.outcome
         with np.errstate(all="ignore"):
-            return plan.run(HOST, norms, before, [limit], read[6], largest=largest).outcome
+            return plan.run(HOST, norms, before, [limit], loss_scale, largest=largest).outcome
 
     numbers = [*state[:3], each, total, multiplier, loss_scale]
     return Unread(next_state(xp, state, skipped, finite, ({},)), scale, skipped, numbers, outcome)
