@@ -6,7 +6,18 @@ import numpy as np
 import pytest
 import reference
 import torch
-from targets import BY_TENSOR, DEVICE, FOREACH, NO_FLOAT64, TRITON, Watch, no_sync, on_host, only
+from targets import (
+    BY_TENSOR,
+    DEVICE,
+    FOREACH,
+    NO_FLOAT64,
+    ON_GPU,
+    TRITON,
+    Watch,
+    no_sync,
+    on_host,
+    only,
+)
 from torch.testing._internal.two_tensor import TwoTensor
 
 from gradclip.torch import (
@@ -16,6 +27,7 @@ from gradclip.torch import (
     clip_grads_with_norm_,
     get_total_norm,
 )
+from gradclip.torch._device import namespace
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 WIDE = [FOREACH, BY_TENSOR, TRITON]
@@ -223,6 +235,25 @@ def test_no_value_is_read(target, form):
         clip_grad_value_(params, 0.01)
 
 
+@only(FOREACH)
+def test_a_limit_is_not_read_from_a_stream_that_has_yet_to_write_it(target, monkeypatch):
+    params, limit = [target.parameter([3, 4]) for _ in range(2)], 1.234
+    if ON_GPU:
+        torch.cuda.synchronize()
+        for param, cycles in zip(params, (200_000_000, 0), strict=True):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                torch.cuda._sleep(cycles)
+                clip_grad_norm_(param, limit)
+        torch.cuda.synchronize()
+    else:
+        monkeypatch.setattr(namespace, "stream_of", lambda _: 1)
+        clip_grad_norm_(params[0], limit)
+        namespace.namespace_of(params[0].device).constant(limit, torch.float64).zero_()
+        monkeypatch.setattr(namespace, "stream_of", lambda _: 2)
+        clip_grad_norm_(params[1], limit)
+    assert [param.grad.norm().item() for param in params] == pytest.approx([limit] * 2)
+
+
 def test_gradients_with_a_graph(target):
     param = target.parameter(target.tensor([3, 4]).requires_grad_() * 1)
     assert not clip_grad_norm_(param, 1).requires_grad
@@ -262,7 +293,8 @@ def test_a_subclass_in_a_clipper(subclassed, rules):
     assert [param.grad.item() for param in subclassed] == pytest.approx([0.6, 0.8])
 
 
-def test_under_vmap():
+@only(FOREACH, BY_TENSOR)
+def test_under_vmap(target):
     rows = torch.tensor([[3.0, 4.0], [6.0, 8.0]], device=DEVICE)
     assert torch.vmap(get_total_norm)(rows).tolist() == [5, 10]
 

@@ -11,6 +11,7 @@ from targets import FOREACH, TRITON, only
 from gradclip import AutoClip, GlobalNorm, TensorNorm, Value, piecewise
 from gradclip.torch import Clipper, attach, clip_grad_norm_, clip_grad_value_
 from gradclip.torch._device.transfer import Transfer
+from gradclip.torch._sharded.route import Reduction
 
 pytestmark = [only(FOREACH, TRITON), pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")]
 
@@ -33,6 +34,14 @@ def test_the_dropins_on_gradients_made_in_the_graph(target):
         graph.replay()
         assert norm.item() == pytest.approx(5 * size * 2**0.5)
         assert params[1].grad.tolist() == pytest.approx(wanted)
+
+
+def test_what_a_graph_uploads_is_not_used_outside_it(target):
+    reduction, device = Reduction(None, [False, True], [7, 5]), target.tensor(0).device
+    with capture():
+        reduction.mask(1, device), reduction.columns(range(9, 10), device)
+    assert reduction.mask(1, device).tolist() == [False, True, True]
+    assert reduction.columns(range(9, 10), device).tolist() == [7, 5, 9]
 
 
 def optimizer_for(target, rules, **options):

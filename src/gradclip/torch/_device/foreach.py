@@ -251,7 +251,8 @@ def _on(device: torch.device, factor: Tensor) -> Tensor:
 
 def _norms(group: Group, p: float) -> Sequence[Tensor]:
     dtype = _sum_dtype(group, p)
-    if _is_multi(group):
+    under_vmap = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+    if _is_multi(group) and not under_vmap:  # which has no rule for a multi-tensor operation
         return torch._foreach_norm(group.tensors, p, dtype=dtype)
     return [torch.linalg.vector_norm(tensor, p, dtype=dtype) for tensor in group.tensors]
 

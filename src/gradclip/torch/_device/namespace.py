@@ -19,6 +19,7 @@ from gradclip.torch._device.traits import (
     is_lasting,
     is_wrapper,
     move,
+    stream_of,
     sum_dtype,
     upload,
 )
@@ -67,17 +68,18 @@ class DeviceNamespace(Namespace):
         return torch.full((), int(x), dtype=torch.int64, device=self.device)
 
     def flags(self, x: bool | Sequence[bool]) -> Array:
-        if isinstance(x, bool):
-            return self.constant(x, torch.bool)
-        return self._kept(tuple(x), lambda: upload(x, torch.bool, self.device))
+        return self.constant(x, torch.bool) if isinstance(x, bool) else self.vector(x, torch.bool)
+
+    def vector(self, values: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A vector on the device that must not be written to."""
+        return self._kept(tuple(values), dtype, lambda: upload(values, dtype, self.device))
 
     def constant(self, value: float, dtype: torch.dtype, like: Tensor | None = None) -> Tensor:
         """A scalar on the device that must not be written to."""
         if like is not None and type(like) is not Tensor:
             return like.new_full((), value, dtype=dtype)
-        return self._kept(
-            (value, dtype, None), lambda: torch.full((), value, dtype=dtype, device=self.device)
-        )
+        device = self.device
+        return self._kept(value, dtype, lambda: torch.full((), value, dtype=dtype, device=device))
 
     def lasting(self) -> Any:
         return torch.inference_mode(False)
@@ -85,10 +87,8 @@ class DeviceNamespace(Namespace):
     def factor(self, limit: float, norm: Tensor, dtype: torch.dtype) -> Tensor:
         """`plain_factor`, in `dtype`."""
         # A Python number over a tensor is a product with the reciprocal, which may miss 1.
-        if (
-            torch.compiler.is_compiling()
-        ):  # only in a product may a number change with no recompiling
-            bound = norm.new_ones(()) * limit
+        if torch.compiler.is_compiling():
+            bound = norm.new_ones(()) * limit  # only a product's number may change in compiled code
         else:
             bound = self.constant(limit, norm.dtype, norm)
         return plain_factor(self, bound, norm, partial(_into, dtype, torch.div))
@@ -171,10 +171,10 @@ class DeviceNamespace(Namespace):
         """State that was saved in float64 must stay finite in float32."""
         return self.huge if self.huge < x < math.inf else float(x)
 
-    def _kept(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+    def _kept(self, value: Hashable, dtype: torch.dtype, make: Callable[[], Tensor]) -> Tensor:
         if not is_lasting(self.device):
             return make()
-        found = self._constants.get(key)
+        found = self._constants.get(key := (value, dtype, stream_of(self.device)))
         if found is None:
             if len(self._constants) >= _MOST_CONSTANTS:
                 self._constants.clear()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradclip._core.backend import Units
 from gradclip.torch._device.groups import Group
-from gradclip.torch._device.traits import is_lasting, upload
+from gradclip.torch._device.traits import is_lasting, stream_of, upload
 
 _MOST_KEPT = 32
 
@@ -55,7 +55,7 @@ def _fetch(group: Group, build: Callable[..., Table], *key: Any) -> tuple[Table,
     addresses = group.addresses or _packed([*map(Tensor.data_ptr, group.tensors)])
     if not is_lasting(device):  # a CUDA graph builds its own, as one that is kept may be dropped
         return build(device, *key), _addresses(device, addresses)
-    stream = device.type == "cuda" and torch._C._cuda_getCurrentRawStream(device.index)
+    stream = stream_of(device)
     return _kept(stream, build, device, *key), _kept_apart(stream, _addresses, device, addresses)
 
 

@@ -48,6 +48,11 @@ def is_lasting(device: torch.device) -> bool:
     )
 
 
+def stream_of(device: torch.device) -> int:
+    """What is kept for later steps is kept by stream, since another may run before it is filled."""
+    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+
+
 def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor))
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradclip.torch._device.traits import upload
+from gradclip.torch._device.namespace import namespace_of
 from gradclip.torch._sharded.layouts import Axis, Layout, axis_of
 
 
@@ -25,19 +25,13 @@ class Reduction:
         """For each tensor that takes part, whether this rank's share of it is added."""
         self.positions = positions
         """Those that take part. `None` is all."""
-        self._kept: dict[tuple[str, torch.device], Tensor] = {}
 
     def mask(self, extra: int, device: torch.device) -> Tensor:
         """`counted`, and then `extra` columns that always count."""
-        return self._on("mask", [*self.counted, *[True] * extra], torch.bool, device)
+        return namespace_of(device).flags([*self.counted, *[True] * extra])
 
     def columns(self, extra: range, device: torch.device) -> Tensor:
-        return self._on("columns", [*(self.positions or ()), *extra], torch.int64, device)
-
-    def _on(self, key: str, values: list, dtype: torch.dtype, device: torch.device) -> Tensor:
-        if (key, device) not in self._kept:
-            self._kept[key, device] = upload(values, dtype, device)
-        return self._kept[key, device]
+        return namespace_of(device).vector([*(self.positions or ()), *extra], torch.int64)
 
 
 @functools.lru_cache(maxsize=64)
