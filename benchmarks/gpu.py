@@ -23,6 +23,7 @@ from common import WORKLOADS, Shape, duration, interleave
 
 from gradclip import AGC, GlobalNorm, UpdateNorm, ZClip
 from gradclip.torch import PerExample, _engines, attach, clip_grad_norm_, combine, patch
+from gradclip.torch._device.traits import TRAITS
 
 LACKING = os.environ.get("GRADCLIP_TEST_LACKING", "").split()  # as `make gpu-check` found
 ENGINES = [engine for engine in ("foreach", "triton") if engine not in LACKING]
@@ -312,10 +313,10 @@ def main() -> None:
     if args.rehearse:
         os.environ["TRITON_INTERPRET"] = "1"
         if "triton" in ENGINES:
-            runpy.run_path(str(Path(__file__).parents[1] / "tests/engines/interpreter.py"))[
-                "mend"
-            ]()
+            mends = Path(__file__).parents[1] / "tests/engines/interpreter.py"
+            runpy.run_path(str(mends))["mend"]()
         _engines.try_native = lambda *_: None
+        TRAITS["cpu"] = TRAITS["cuda"]
         bench, hardware = Bench("cpu", 0), "A rehearsal on the CPU, whose figures mean nothing"
     elif torch.cuda.is_available():
         bench, hardware = Bench("cuda", args.seconds), torch.cuda.get_device_name()

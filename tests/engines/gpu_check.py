@@ -26,6 +26,9 @@ TESTS = ["dropins", "steps", "suite", "features", "triton", "launches", "graphs"
 ESSENTIAL = {"python", "numpy", "torch", "gpu"}
 OPTIONAL = {"jax", "native"}
 
+# The machine's libraries are not the pinned ones, so what they deprecate is shown, and passes.
+WARNINGS = ["-Wignore::pytest.PytestConfigWarning", "-Wdefault::DeprecationWarning"]
+
 # The shares of the time by which these must have ended. The tests get the rest.
 BUILT_BY, TIMED_BY = 0.2, 0.6
 
@@ -107,7 +110,7 @@ class Check:
 
         def one(name):
             command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
-            command += ["-W", "ignore::pytest.PytestConfigWarning", *options]
+            command += [*WARNINGS, *options]
             fault = self.run([*command, f"tests/engines/test_{name}.py"], f"test_{name}.txt")
             file = self.folder / f"test_{name}.txt"
             lines = file.read_text().splitlines() if file.exists() else []
