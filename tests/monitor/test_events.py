@@ -77,6 +77,13 @@ def test_damage_is_told_and_never_read(cli, write):
         assert "cut short or damaged" in cli.text("summary", path)
 
 
+@pytest.mark.parametrize("size", [0, 5, 20, 40])
+def test_a_file_that_ends_before_its_first_scalar(cli, write, size):
+    path = write("a", rows([1]))
+    path.write_bytes(path.read_bytes()[:size])
+    assert all("holds no scalars" in cli.error("summary", x) for x in (path, path.parent))
+
+
 def test_what_is_missing_is_named(cli, write, monkeypatch):
     path = write("a", {0: {"accuracy": 1}})
     assert "'accuracy'" in cli.error("summary", path.parent)

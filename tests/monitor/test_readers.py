@@ -6,6 +6,7 @@ import statistics
 
 import pytest
 
+from gradclip._monitor import readers
 from gradclip._monitor.readers import own_log, records, source
 
 CLEAN = "step,loss,grad_norm\n1000,2.5,1.25\n2000,2.1,1530.5\n3000,2.0,0.75\n4000,1.9,2.125\n"
@@ -29,6 +30,8 @@ SAVED = {
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
     "Windows-1252": CLEAN.replace("loss", "coût").encode("cp1252"),
+    "Windows-1252 in cells": (GERMAN.replace("1530", "1\xa0530") + "4500;1;–\n").encode("cp1252"),
+    "full-width numbers": CLEAN.replace("2.", "\uff12\uff0e"),
     "gzip": gzip.compress(CLEAN.encode()),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
@@ -187,6 +190,19 @@ def test_options_settle_doubt(cli, save):
     assert cli.json("summary", save(TWO_RUNS), "--step-column", "row")["steps"] == 10
     assert cli.json("summary", save(TWO_RUNS), "--step-column", "step")["median_norm"] == 2
     assert cli.json("summary", save("Run 7\nt,g\n5,2\n"), "--column", "g")["max_norm"] == 2
+
+
+def test_a_column_that_is_named_in_windows_1252_can_be_chosen(cli, save):
+    path = save("step;Größe;Stärke\n1;2,5;7\n".encode("cp1252"))
+    assert cli.json("summary", path, "--column", "Größe")["max_norm"] == 2.5
+
+
+def test_a_loss_is_read_or_else_noted(cli, save):
+    (run,) = readers.read([str(save(SAVED["full-width numbers"]))])
+    assert run.loss.values.tolist() == [2.5, 2.1, 2.0, 1.9]
+    text = cli.text("summary", save(CLEAN.replace("2.1,", "2.1x,").replace("1.9", "oops")))
+    assert "'loss' has cells that could not be read, first '2.1x' in line 3." in text
+    assert "oops" not in text
 
 
 def test_a_header_that_comes_again_after_one_row_loses_none(cli, save):

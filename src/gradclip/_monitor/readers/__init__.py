@@ -79,7 +79,8 @@ def _events(files: list[str], path: str, asked: Sequence[str]) -> tuple[Source, 
 def _sheet(source: Source, asked: Sequence[str]) -> Sheet | None:
     """`None` for gradclip's own log."""
     magic, start = source.start()
-    if b"brain.Event:" in magic:
+    stub = len(magic) < 64 and "tfevents" in os.path.basename(source.path)
+    if stub or b"brain.Event:" in magic:
         return Events(source, [source.path])
     if magic.startswith((b"PK\3\4", b"\xd0\xcf")):
         raise source.error("it is a workbook or an archive. Save the sheet as CSV, or unpack it.")

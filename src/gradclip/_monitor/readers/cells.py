@@ -13,10 +13,14 @@ Pair = tuple[np.ndarray, np.ndarray]  # a column: its lines, and its numbers
 Parsed = tuple[Sequence[int], list[float], list[tuple[int, Any, str]]]
 Cells = Iterator[tuple[str, Sequence[int], Sequence[Any]]]  # a name, some lines, and their cells
 
-_BLANKS = frozenset(("", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "–", "—", "--"))
-_WRAPPED = re.compile(r"[\w.]+\(([^,()]+)(?:, .*)?\)")  # as in tensor(0.5, device='cpu')
+# U+FFFD is how a dash, or a space between thousands, reads if it was saved in Windows-1252.
+_BLANKS = {"", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "–", "—", "--", "\ufffd"}
+_FULL_WIDTH = re.compile("[\uff01-\uff5e]")
+_WRAPPED = re.compile(
+    r"[\w.]+\((?:local_tensor=)?([^,()]+)(?:, .*)?\)"
+)  # as in tensor(0.5)
 _DOUBTFUL = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,\s'’])(\d{2,3}\1)*\d{3}((?!\1)[.,]\d+)?")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,\s'’\ufffd])(\d{2,3}\1)*\d{3}((?!\1)[.,]\d+)?")
 _PROOF = re.compile(r"[-+]?(?:\d[\d.,\s']*)?([.,])\d+(e[-+]?\d+)?", re.I)
 
 
@@ -34,6 +38,11 @@ class Sheet:
         return chosen or "."
 
 
+def narrow(text: str) -> str:
+    """The full-width digits, letters and signs of East Asian keyboards as their ASCII twins."""
+    return text if text.isascii() else _FULL_WIDTH.sub(lambda x: chr(ord(x[0]) - 0xFEE0), text)
+
+
 def marks_in(cells: Iterable[str]) -> set[str]:
     """The decimal marks that these cells prove. 1,234 and 1,234,567 prove none."""
     found = (_PROOF.fullmatch(x) for x in map(str.strip, cells) if not _DOUBTFUL.fullmatch(x))
@@ -48,7 +57,7 @@ def numbers(lines: Sequence[int], cells: Sequence[Any], role: str, mark: str | N
     found, faults = {}, []
     for line, cell in zip(lines, cells, strict=True):
         try:
-            if cell is not None and (text := str(cell).strip().lower()) not in _BLANKS:
+            if cell is not None and (text := narrow(str(cell)).strip().lower()) not in _BLANKS:
                 found[line] = _number(text, role, mark)
         except ValueError as error:
             faults.append((line, cell, str(error)))

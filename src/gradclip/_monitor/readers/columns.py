@@ -63,7 +63,13 @@ def words(name: str) -> str:
 
 def named(names: Sequence[str], wanted: str) -> list[str]:
     """The columns that `wanted` means: itself, or else those that differ only in spelling."""
-    return [x for x in names if x == wanted] or [x for x in names if words(x) == words(wanted)]
+    return [x for x in names if x == wanted] or [x for x in names if _is_alike(x, wanted)]
+
+
+def _is_alike(one: str, other: str) -> bool:
+    if "\ufffd" in one + other:  # an unknown letter, as from Windows-1252
+        one, other = (re.sub("[^ -~]", "?", x) for x in (one, other))
+    return words(one) == words(other)
 
 
 @functools.lru_cache(1 << 12)
@@ -105,7 +111,7 @@ def choose(names: Sequence[str], aside: Sequence[str] | None, column: str, step:
         steps = [_asked(every, step, "--step-column")] if step != ROW or named(every, ROW) else []
     elif aside is not None:
         steps = steps[:1] or [x for x in every if is_step(x) or _LOOSE_STEP.search(words(x))]
-        steps.sort(key=lambda x: x == COUNTER)
+        steps.sort(key=lambda x: x.endswith(COUNTER))
     stem, known = words(norm).removesuffix("norm"), {words(x): x for x in names}
     beside = {"after": known.get(f"{words(norm)} after")}
     # Keras' peak and counts for each batch run on through the epoch, so they are left out.
@@ -155,7 +161,7 @@ def _norm(names: Sequence[str]) -> str:
 
 
 def _asked(names: Sequence[str], wanted: str, option: str) -> str:
-    found = named(names, wanted) or [x for x in names if words(_metric(x)) == words(wanted)]
+    found = named(names, wanted) or [x for x in names if _is_alike(_metric(x), wanted)]
     if len(found) == 1:
         return found[0]
     if found:

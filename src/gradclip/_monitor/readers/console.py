@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import compress, count, groupby
 
-from gradclip._monitor.readers.cells import Cells, Sheet
+from gradclip._monitor.readers.cells import Cells, Sheet, narrow
 from gradclip._monitor.readers.columns import COUNTER, is_step, is_total, is_wanted, words
 from gradclip._monitor.readers.source import Source
 
@@ -20,13 +20,14 @@ _NAME = (
 )
 _SIGN = r"""["']?[ \t]{0,80}(?:[:=|]|\.{2,80}|->| is )[ \t]{0,80}"""
 _VALUE = (  # (?:x|) is faster than (?:x)?
-    r"""["'\[#]?[ \t]{0,12}(?:[A-Za-z][\w.]{0,20}\(\[?|)"""
+    r"""["'\[#]?[ \t]{0,12}(?:[A-Za-z][\w.]{0,20}\((?:\[|local_tensor=|)|)"""
     r"([-+]?(?:(?:\d(?:[\d,]*\d|)\.?\d*|\.\d+)(?:[eE][-+]?\d+|)|(?i:nan|inf|infinity)\b))"
 )
 _SPACE = r"(?:[ \t]{1,80}|(?=\[))"
 _PAIR = re.compile(rf"{_NAME}(?<! is)(?:({_SIGN})|{_SPACE}){_VALUE}(?: ?/ *(\d+))?")
 _UNNAMED = {
-    COUNTER: re.compile(r"[\[|] *(\d+) ?/ ?(\d+)(?: \[|\](?! *\[ *\d))"),
+    COUNTER: re.compile(r"[\[|] *(\d+) ?/ ?(\d+)(?: [\[(]|\](?! *\[ *\d))"),
+    f"leading {COUNTER}": re.compile(r"\A *(\d+)/(\d+):?\s+(?![\d\s])"),  # not a date and time
     "[epoch]": re.compile(r"\[ *(\d+)(?:/\d+)?\] *\[ *\d+/()"),
 }
 _OTHERS = ("max", "val", "eval", "valid", "validation", "test")  # "val loss" is not "loss"
@@ -35,7 +36,7 @@ _RECORDS, _TRIES, _NEARBY = 2000, 100_000, 100
 
 
 def _plain(text: str) -> str:
-    return re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", text).replace("\xa0", " ")
+    return narrow(re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", text).replace("\xa0", " "))
 
 
 def pairs(line: str) -> list[tuple[str, str, str, str]]:

@@ -14,6 +14,7 @@ from gradclip._core.spikes import SPIKE
 from gradclip._monitor.readers import columns
 from gradclip._monitor.readers.cells import Pair, Sheet, at, is_whole, numbers
 from gradclip._monitor.readers.columns import COUNTER, ROW, Columns, is_step, words
+from gradclip._monitor.readers.events import Events
 from gradclip._monitor.readers.records import TRAINER
 from gradclip._monitor.readers.source import Source
 from gradclip._monitor.run import Detail, InputError, Run, Series, Tensors, latest, repeats_note
@@ -56,6 +57,8 @@ def _choose(source: Source, sheet: Sheet, column: str, step_column: str) -> Colu
             "it holds no gradient norms. Trainer logs grad_norm from transformers 4.38 on, every "
             "logging_steps steps. Upgrade, or use gradclip.transformers.ClipCallback with log=."
         )
+    if isinstance(sheet, Events) and len(sheet.names) == 1:
+        raise source.error("it holds no scalars: it is not flushed yet, cut short, or compressed.")
     try:
         chosen = columns.choose(sheet.names, sheet.aside, column, step_column)
     except InputError as error:
@@ -79,6 +82,7 @@ def _numbers(source: Source, sheet: Sheet, chosen: Columns, mark: str | None) ->
     roles |= {name: "other" for name in others if name and name not in roles}
     found = {name: (array("q"), array("d")) for name in roles}
     with_norm: set[int] = set()
+    unnoted = set(chosen.series)
     for name, lines, cells in sheet.cells(list(found)):
         if name == chosen.norm:  # it comes first in each batch
             with_norm = {line for line, x in zip(lines, cells, strict=True) if x not in ("", None)}
@@ -91,6 +95,10 @@ def _numbers(source: Source, sheet: Sheet, chosen: Columns, mark: str | None) ->
         for line, cell, problem in faults:
             if roles[name] != "other" and line in with_norm:
                 raise source.error(f"{quoted(cell)} in {quoted(name)} is {problem}", line)
+            if name in unnoted:
+                unnoted.remove(name)
+                first = f"{quoted(cell)} in {source.unit} {line}"
+                source.note(f"{quoted(name)} has cells that could not be read, first {first}.")
     pairs = {name: (np.asarray(x), np.asarray(y)) for name, (x, y) in found.items()}
     if not len(pairs[chosen.norm][0]):
         raise source.error(f"it holds no gradient norms: {quoted(chosen.norm)} is empty.")
