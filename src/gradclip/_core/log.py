@@ -47,7 +47,7 @@ class RunLog:
 
     def __init__(self, path: LogPath, *, every: int | None = None) -> None:
         every = None if every is None else checks.whole("log_every (or every)", every, 1)
-        given = path if isinstance(path, (list, tuple)) else [path]
+        given: Any = path if isinstance(path, (list, tuple)) else [path]
         if not given:
             raise ValueError("log is an empty list. Give a path or a dashboard, or leave it out.")
         targets = [checked_path(x) if isinstance(x, (str, os.PathLike)) else x for x in given]
@@ -116,7 +116,7 @@ class RunLog:
             self._send(report, values)
 
     def _send(self, report: Report, values: Mapping[str, Value]) -> None:
-        read = {name: x() if callable(x) else x for name, x in values.items()}
+        read = {name: x() if callable(x) else x for name, x in values.items()} if values else {}
         for listener in self._listeners:
             listener(report, read)
 

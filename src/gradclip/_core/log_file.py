@@ -133,8 +133,10 @@ class LogFile:
     def _line(self, report: Report, values: dict[str, float]) -> str:
         """Formatted by hand, which takes a third of the time of `json.dumps`."""
         step, norm, clipped, skipped = report.step, report.norm, report.clipped, report.skipped
+        before = _number(norm)
+        after = _number(x) if (x := report.norm_after) != norm else before
         line = (
-            f'{{"step":{step},"norm":{_number(norm)},"norm_after":{_number(report.norm_after)},'
+            f'{{"step":{step},"norm":{before},"norm_after":{after},'
             f'"clipped":{"true" if clipped else "false"},'
             f'"skipped":{"true" if skipped else "false"}'
         )
@@ -223,9 +225,12 @@ def _short(x: float) -> str:
 
 
 def _each_norm(report: Report) -> str:
+    outcome, present = report._outcome, report._present
+    if (present is None or all(present)) and report._scalar(outcome.multiplier, float) == 1:
+        vector = np.ravel(report._xp.to_host(outcome.norms)).tolist()
+        if len(vector) == len(report._context.names) and sum(vector) < 1e308:
+            return ("%.6g," * len(vector) % tuple(vector))[:-1]  # far faster than one by one
     norms = report.norms
-    if len(norms) == len(report._context.names) and sum(norms.values()) < 1e308:
-        return ("%.6g," * len(norms) % tuple(norms.values()))[:-1]  # twice as fast as one by one
     return ",".join([_short(norms[x]) if x in norms else "null" for x in report._context.names])
 
 

@@ -1,12 +1,30 @@
 """The options that every face takes beside `rules`."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from os import PathLike
+from typing import Any, Literal, Protocol, TypeAlias
 
 from gradclip._rules import checks
 
 NonFinite: TypeAlias = Literal["skip", "raise", "zero"]
-LogPath: TypeAlias = Any
+
+
+class _TorchWriter(Protocol):
+    def add_scalar(self, tag: str, value: float, step: int, /) -> object: ...
+
+
+class _TensorFlowWriter(Protocol):
+    def as_default(self) -> Any: ...
+
+
+class _WandbRun(Protocol):
+    def log(self, metrics: dict[str, Any], /, *, step: int) -> object: ...
+
+
+_Function: TypeAlias = Callable[[dict[str, float], int], object]
+_Target: TypeAlias = str | PathLike[str] | _TorchWriter | _TensorFlowWriter | _WandbRun | _Function
+LogPath: TypeAlias = _Target | Sequence[_Target] | None
 """A path, a TensorBoard writer, a W&B run, a function of (metrics, step), or a list of these."""
 
 MAX_SKIPS = 100

@@ -16,6 +16,9 @@ def keep_tensor(array: Any) -> Value:
     if not isinstance(array, Tensor):
         return keep_array(array)
     array = array.detach()
+    if type(array) is Tensor and array.is_cpu:  # nothing has to travel
+        copy = array.clone()
+        return lambda: float(copy.view(()).tolist())  # type: ignore[arg-type]
     if hasattr(array, "to_local"):  # gathering a DTensor would need every rank to record it
         array = array.to_local()
     wide = array.reshape(()).to(torch.promote_types(array.dtype, torch.float32))
