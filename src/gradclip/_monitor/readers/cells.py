@@ -16,9 +16,7 @@ Cells = Iterator[tuple[str, Sequence[int], Sequence[Any]]]  # a name, some lines
 # U+FFFD is how a dash, or a space between thousands, reads if it was saved in Windows-1252.
 _BLANKS = {"", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "–", "—", "--", "\ufffd"}
 _FULL_WIDTH = re.compile("[\uff01-\uff5e]")
-_WRAPPED = re.compile(
-    r"[\w.]+\((?:local_tensor=)?([^,()]+)(?:, .*)?\)"
-)  # as in tensor(0.5)
+_WRAPPED = re.compile(r"[\w.]+\((?:local_tensor=)?([^,()]+)(?:, .*)?\)")  # as in tensor(0.5)
 _DOUBTFUL = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,\s'’\ufffd])(\d{2,3}\1)*\d{3}((?!\1)[.,]\d+)?")
 _PROOF = re.compile(r"[-+]?(?:\d[\d.,\s']*)?([.,])\d+(e[-+]?\d+)?", re.I)
