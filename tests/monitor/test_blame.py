@@ -24,3 +24,12 @@ def test_the_last_layer_with_nan_is_named(cli, tmp_path):
     found = cli.json("summary", log)
     assert "where backward met it, is 'blocks.6'" in found["findings"][0]
     assert found["worst_steps"][0]["tensors"] == ["blocks.6", "blocks.5", "blocks.4"]
+
+
+@pytest.mark.parametrize(("cause", "guessed"), [("forward", False), ("not-reproduced", True)])
+def test_a_known_cause_takes_the_place_of_the_guess(cli, train, cause, guessed):
+    log = train([np.nan])
+    why = f'"explanation":{{"text":"The result of div is NaN.","cause":"{cause}"}},"nonfinite"'
+    log.write_text(log.read_text().replace('"nonfinite"', why))
+    finding = cli.json("summary", log)["findings"][0]
+    assert ("'b'" in finding, "The explanation of step 0" in finding) == (guessed, not guessed)

@@ -86,6 +86,9 @@ def _nonfinite(run: Run) -> Iterator[Finding]:
 
 def _at_fault(run: Run, rows: np.ndarray) -> str:
     """Backward spreads a NaN to the earlier layers, so the last that has it is where it began."""
+    why = run.explanations.get(int(run.steps[rows[0]]), {})
+    if why.get("cause") in ("input", "weight", "forward", "backward", "loss"):
+        return f" The explanation of step {run.steps[rows[0]]:,} says where it began."
     first = None if run.tensors is None else next(run.tensors.details(rows[:1]), None)
     if run.tensors is None or first is None or len(first.nonfinite) <= _FEW:
         return _blame(run, rows, "tensor at fault")
