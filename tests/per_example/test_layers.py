@@ -130,7 +130,7 @@ def test_random_compositions(seed):
             x = F.dropout(layer(x).tanh(), 0.1) + x * skip
         return losses_of(x)
 
-    check(model, losses, slow=None, calls=3, tolerance=3e-5)
+    check(model, losses, slow=None, calls=3)
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -89,7 +89,7 @@ class Permute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return grad[ctx.order.argsort()], None
+        return grad[torch.as_tensor(ctx.order).argsort()], None
 
 
 ROUTERS = {
@@ -103,7 +103,12 @@ ROUTERS = {
     "mask": lambda x, order: (torch.eye(4)[order, :, None] * x).sum(1),
     "stack": lambda x, order: torch.stack([x[i] for i in order.tolist()]),
     "roll": lambda x, order: x.roll(int(order[0]), 0),
+    "flat roll": lambda x, order: x.roll(4 * int(order[0])),
+    "pad": lambda x, order: F.pad(x, (0, 0, int(order[0]), -int(order[0]))),
+    "put in a view": lambda x, order: torch.zeros(4, 4).view(4, 4).index_put_((order,), x),
+    "add to a view": lambda x, order: torch.zeros(4, 4).view(4, 4).index_add_(0, order, x),
     "function": Permute.apply,
+    "function of a list": lambda x, order: Permute.apply(x, order.tolist()),
 }
 
 
@@ -111,6 +116,25 @@ ROUTERS = {
 def test_rows_in_order_on_the_first_call_are_not_trusted_to_stay_so(name):
     model, orders = nn.Linear(4, 4), iter(torch.tensor([[0, 1, 2, 3], [2, 0, 3, 1]]))
     check(model, lambda: ROUTERS[name](model(torch.randn(4, 4)), next(orders)).sin().sum(1))
+
+
+@pytest.mark.parametrize("pairs", [lambda a, b: a @ b.T, torch.cdist], ids=["products", "cdist"])
+def test_a_table_of_pairs_is_not_trusted_to_stay_on_its_diagonal(pairs):
+    model = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+    per_example = PerExample(model, 1.0)
+
+    def losses(labels):
+        table = pairs(*(tower(torch.randn(4, 4)) for tower in model))
+        return (table * (labels[:, None] == labels)).sum(1)
+
+    per_example.backward(losses(torch.arange(4)))
+    refused(model, losses(torch.tensor([0, 1, 0, 2])), "examples mix", per_example)
+
+
+@pytest.mark.parametrize("sizes", [[(2, 3), (3, 2)], [(1, 3), (5, 3)], [(3, 1), (3, 2)]], ids=str)
+def test_examples_between_two_axes_that_change_in_size(sizes):
+    model, shapes = nn.Linear(4, 4), iter([(before, 4, after, 4) for before, after in sizes])
+    check(model, lambda: model(torch.randn(next(shapes))).sin().sum((0, 2, 3)))
 
 
 def test_the_same_operations_on_another_axis():

@@ -124,13 +124,12 @@ class PerExample:
 
     def _plan(self, graph: Graph, seeds: dict[Edge, Tensor], batch: int) -> Plan:
         form = graph.form()
-        if form in self._plans and (plan := self._plans[form].resized(graph, batch)):
-            return plan
-        plan = make_plan(graph, seeds, batch)
+        known = self._plans.get(form)
+        plan = (known and known.resized(graph, batch)) or make_plan(graph, seeds, batch)
         if plan.lasting:
-            if len(self._plans) >= _MOST_PLANS:
-                del self._plans[next(iter(self._plans))]
             self._plans[form] = plan
+            if len(self._plans) > _MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
         return plan
 
     def _notice(self, names: list[str]) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Node: TypeAlias = Any
 Edge: TypeAlias = tuple[Node, int]
@@ -151,6 +152,20 @@ def call(node: Node, grads: Mapping[int, Tensor]) -> list[Any]:
     each = zip(results if isinstance(results, tuple) else [results], node.needs_input_grad)  # noqa: B905
     needed = (result for result, wanted in each if wanted)
     return [None if child is None else next(needed) for child, _ in node.next_functions]
+
+
+def kernels_of(node: Node) -> set[str]:
+    """The names of the kernels that one node's backward runs."""
+    names: set[str] = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            names.add(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    with Watch():
+        call(node, {0: zeros_for((node, 0))})
+    return names
 
 
 def differentiate(seeds: Mapping[Edge, Tensor], edges: Sequence[Edge], keep: bool) -> Sequence[Any]:

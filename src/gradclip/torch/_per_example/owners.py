@@ -39,7 +39,7 @@ class Regular(NamedTuple):
         return rows // self.inner % self.batch
 
     def resized(self, size: int, batch: int) -> "Regular | None":
-        """The layout for another batch size or length, where only one reading is possible."""
+        """The likeliest layout for another batch size or length, if there is one."""
         each, rest = divmod(size, batch)
         if rest == 0 and each == self.outer * self.inner:
             return self._replace(batch=batch)

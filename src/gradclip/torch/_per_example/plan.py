@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
@@ -17,20 +18,29 @@ _DATA_SLOTS = {"Addmm": 1} | dict.fromkeys(
     g.operations("Mm Bmm Convolution NativeLayerNorm MkldnnRnnLayer CudnnRnn"), 0
 )
 _FACTOR_SLOTS = {"Mm": (0, 1), "Bmm": (0, 1), "Mv": (0, 1), "Addmm": (1, 2), "Baddbmm": (1, 2)}
-_ROUTERS = re.compile("Embedding|Sparse|Pack|Nested|Unique|Segment|Take|Grouped|Unsafe|MaskedSel")
+_ROUTERS = re.compile(
+    "Embedding|Sparse|Pack|Nested|Unique|Segment|Take|Grouped|Unsafe|MaskedSel|Roll"
+)
 _STATISTICS = g.operations("Sum Mean Var Std Max Amax Logsumexp NllLoss MseLoss")
 _WRITERS = g.operations("IndexPut IndexPutImpl Put MaskedScatter")
+_GATHERS = g.operations("index index_select gather take masked_select masked_scatter_backward")
+_READ_EACH_CALL = g.operations("Index ConstantPadNd")  # equal shapes do not settle these
+
+Place = tuple[int, int]
+"""An edge in any graph of one form: its node's place, and its own among that node's outputs."""
 
 
 class Plan(NamedTuple):
-    layouts: dict[tuple[int, int], Layout]
-    """Of each owned tensor, by its node's place in the graph."""
+    layouts: dict[Place, Layout]
+    """Of each owned tensor."""
+    shapes: list[tuple[int, ...]]
+    """Of the same tensors."""
     shared: frozenset[int]
     lasting: bool
     """Whether the layouts follow from the graph's form, and not from this batch's values."""
-    lookups: list[tuple[int, int]]
-    """Where the batch axis is indexed by 0, 1, 2 and so on, which the next batch must do too."""
-    empty: list[tuple[int, int]]
+    links: list[tuple[int, Place, Place]]
+    """Each owned input of an operation: its slot, the operation's output, and that input."""
+    empty: list[Place]
     """The tensors with no elements, as an idle expert's, which showed no layout."""
     blind: bool
     """Whether a gradient of 0 or NaN hid some layout."""
@@ -39,26 +49,33 @@ class Plan(NamedTuple):
 
     def resized(self, graph: Graph, batch: int) -> "Plan | None":
         """This plan for a graph of the same form, or None if that needs a check of its own."""
-        layouts: dict[tuple[int, int], Layout] = {}
-        for (place, nr), old in self.layouts.items():
-            size = shape_of((graph.nodes[place], nr))[old.axis]
-            if not isinstance(old, Regular) or (new := old.resized(size, batch)) is None:
-                return None
-            layouts[place, nr] = new
         if any(0 not in shape_of((graph.nodes[place], nr)) for place, nr in self.empty):
             return None
-        if all(_counts_up(graph.nodes[place], axis, batch) for place, axis in self.lookups):
-            return self._replace(layouts=layouts)
-        return None
+        edges = {(place, nr): (graph.nodes[place], nr) for place, nr in self.layouts}
+        shapes = list(map(shape_of, edges.values()))
+        layouts: dict[Place, Layout] = {}
+        for (place, old), shape in zip(self.layouts.items(), shapes, strict=True):
+            if not isinstance(old, Regular) or (new := old.resized(shape[old.axis], batch)) is None:
+                return None
+            layouts[place] = new
+        # One axis' size only suggests a layout. It is right if every operation carries it on.
+        changed = shapes != self.shapes
+        for slot, after, before in self.links:
+            in_doubt = changed or operation(edges[after][0]) in _READ_EACH_CALL
+            if in_doubt and not _keeps(
+                slot, edges[after], layouts[after], edges[before], layouts[before]
+            ):
+                return None
+        return self._replace(layouts=layouts, shapes=shapes)
 
 
 def make_plan(graph: Graph, seeds: Mapping[Edge, Tensor], batch: int) -> Plan:
     found = find_owners(graph, seeds, batch)
     shared = set(graph.weights)
-    layouts: dict[tuple[int, int], Layout] = {}
+    layouts: dict[Place, Layout] = {}
     users: dict[Edge, list[tuple[int, int, Edge, Layout]]] = {}
-    lookups: list[tuple[int, int]] = []
-    empty: list[tuple[int, int]] = []
+    links: list[tuple[int, Place, Place]] = []
+    empty: list[Place] = []
     lasting, blind, stray = True, False, False
     for place, node in enumerate(graph.nodes):
         edges = [edge for nr in range(len(node._input_metadata)) if (edge := (node, nr)) in found]
@@ -75,13 +92,16 @@ def make_plan(graph: Graph, seeds: Mapping[Edge, Tensor], batch: int) -> Plan:
             kept = [x for x in found[edge].layouts if all(_keeps(*u[1:], edge, x) for u in above)]
             kept = [layout for layout in kept if isinstance(layout, Regular)]
             layout = layouts[place, edge[1]] = (kept or found[edge].layouts)[0]
-            lasting &= len(kept) == 1
+            # Examples along two axes are a table of pairs, of which this batch used the diagonal.
+            axes = {x.axis for x in found[edge].layouts if isinstance(x, Regular)}
+            lasting &= len(kept) == len(axes) == 1
             stray |= found[edge].stray and isinstance(layout, Routed)
-            lookups += [(u[0], layout.axis) for u in above if _is_indexed(u[2][0], layout.axis)]
+            links += [(slot, (at, out[1]), (place, edge[1])) for at, slot, out, _ in above]
             for slot, child in graph.inputs[node].items():
                 users.setdefault(child, []).append((place, slot, edge, layout))
     places = frozenset(place for place, node in enumerate(graph.nodes) if node in shared)
-    plan = Plan(layouts, places, lasting and not blind, lookups, empty, blind, stray)
+    shapes = [shape_of((graph.nodes[place], nr)) for place, nr in layouts]
+    plan = Plan(layouts, shapes, places, lasting and not blind, links, empty, blind, stray)
     _refuse_mixing(graph, plan, {edge for edge in found if found[edge].seen}, batch)
     return plan
 
@@ -105,12 +125,13 @@ def _keeps(slot: int, output: Edge, after: Layout, edge: Edge, before: Layout) -
     if slot in _FACTOR_SLOTS.get(name, ()):  # not along the axis that is summed over
         return axis != (-1 if slot == _FACTOR_SLOTS[name][0] or len(shape) == 1 else -2)
     if name == "Index":
-        if any(i is not None and i.dtype == torch.bool for i in node._saved_indices[: before.axis]):
-            return False
-        return not _is_indexed(node, before.axis) or _counts_up(node, before.axis, before.batch)
-    if isinstance(node, BackwardCFunction):  # an integer tensor may be a routing table
-        held = [*node.saved_tensors, *vars(node).values()]
-        return all(x.is_floating_point() for x in held if isinstance(x, Tensor))
+        return _leaves_in_order(node._saved_indices, before)
+    if name == "ConstantPadNd":
+        return not any(node._saved_pad[-2 * axis - 2 : -2 * axis])
+    if name == "CopySlices":  # it hides an operation in place on a view, which may be a scatter
+        return not (slot and g.kernels_of(node) & _GATHERS)
+    if isinstance(node, BackwardCFunction):
+        return not any(map(_may_route, [*node.saved_tensors, *vars(node).values()]))
     if axes := g.axes_of(node):
         return axis not in axes and before.axis not in axes
     if name == "Convolution" or "Attention" in name:
@@ -128,15 +149,19 @@ def _from_stack(users: list[tuple[int, int, Edge, Layout]]) -> Layout | None:
     return None
 
 
-def _is_indexed(node: Node, axis: int) -> bool:
-    indices = node._saved_indices if operation(node) == "Index" else ()
-    return axis < len(indices) and indices[axis] is not None
+def _leaves_in_order(indices: Sequence[Tensor | None], rows: Regular) -> bool:
+    """Whether `x[indices]` takes all rows as they are, or by arange(batch), as to pick a label."""
+    if any(index is not None and index.dtype == torch.bool for index in indices[: rows.axis]):
+        return False
+    index = indices[rows.axis] if rows.axis < len(indices) else None
+    return index is None or index.flatten().tolist() == list(range(rows.batch))
 
 
-def _counts_up(node: Node, axis: int, batch: int) -> bool:
-    """Whether this is `x[arange(batch), …]`, as when each example picks its label or last token."""
-    rows = node._saved_indices[axis].flatten().tolist() if _is_indexed(node, axis) else None
-    return rows == list(range(batch))
+def _may_route(held: object) -> bool:
+    """Whether something that a custom Function keeps may be a table of rows."""
+    if isinstance(held, Tensor):
+        return not held.is_floating_point()
+    return isinstance(held, list | np.ndarray)
 
 
 def _refuse_mixing(graph: Graph, plan: Plan, seen: set[Edge], batch: int) -> None:
