@@ -181,11 +181,13 @@ def test_the_loss_the_rate_and_the_update_stand_beside_the_norm(show, driver, tr
         | {"update_clipped": step == 10}
         for step, loss in enumerate(losses)
     ]
+    records[20] |= {"skipped": True, "update_ratio": 0.0}
     show(written(tmp_path / "full.jsonl", records), train([1, 2]))
     loss = traces(driver, "loss")
     assert (min(loss["loss"][1]), max(loss["loss"][1]), loss["NaN or inf"][0]) == (-1, 9, [9])
     assert traces(driver, "lr")["learning rate"][1][50] == 0.05
     assert traces(driver, "update")["clipped"] == [[10], [1.001]]
+    assert plot(driver, "update", "chart.layout.yaxis.type") == "log"
     find(driver, ".side button")[2].click()
     assert max(traces(driver, "overlay")["full.jsonl"][1]) == 9
     find(driver, "section [data-move='in']")[0].click()

@@ -39,7 +39,7 @@ def chart_data(run: Run, runs: int) -> dict[str, Any]:
         "limit": run.limit if run.limit and run.limit < math.inf else None,
         "loss": run.loss and _series(run.loss, None, most // 2),
         "lr": run.lr and _series(run.lr, None, most // 10),
-        "update": run.update_ratio and _series(run.update_ratio, run.update_clipped, most // 4),
+        "update": _updates(run, most // 4),
         "histogram": _histogram(run),
         **_blame(run.tensors, rows, max(_NAMES // runs, 10)),
         "heat": _heat(run, max(CELLS // runs, 400)),
@@ -72,6 +72,15 @@ def _best_rows(scores: list[np.ndarray], most: int) -> np.ndarray:
         padded = np.pad(score, (0, -size % width), constant_values=-np.inf)
         kept.append(starts + padded.reshape(-1, width).argmax(axis=1))
     return np.unique(np.concatenate(kept))
+
+
+def _updates(run: Run, most: int) -> dict[str, Any] | None:
+    """A skipped step's ratio of 0 is left out, since it would cost the chart its log scale."""
+    if run.update_ratio is None:
+        return None
+    steps, ratios = run.update_ratio
+    rows = ratios != 0 if ratios.any() else slice(None)
+    return _series(Series(steps[rows], ratios[rows]), run.update_clipped, most)
 
 
 def _series(series: Series, clipped: Series | None, most: int) -> dict[str, Any]:
