@@ -115,6 +115,15 @@ WRONG = {
             clip_grad_value_(model.parameters(), 1.0)  # here
             scaler.step(optimizer); scaler.update(); optimizer.zero_grad()
     """,
+    ("before-unscale", "only the first optimizer is unscaled"): """
+        scaler = GradScaler("cpu")
+        first, second = (torch.optim.SGD(x.parameters(), lr=0.01) for x in model[::2])
+        for x in batches():
+            model.zero_grad(); scaler.scale(loss_of(model, x)).backward()
+            scaler.unscale_(first)
+            clip_grad_norm_(model.parameters(), 1.0)  # here
+            scaler.step(first); scaler.step(second); scaler.update()
+    """,
     ("before-unscale", "a scale by hand"): """
         for x in batches():
             optimizer.zero_grad()
@@ -238,6 +247,7 @@ NOTED = {
     ("never-clipped", "an average"): LOOP.format(
         "[p.grad.div_(7 + i) for p in model.parameters()]"
     ),
+    ("never-clipped", "a mask"): LOOP.format("model.body.weight.grad[0] = 0"),
     ("never-clipped", "a guard"): "    gradclip.torch.attach(optimizer, [])" + LOOP.format("pass"),
     ("partly-clipped", "one layer"): LOOP.format("clip_grad_norm_(model.body.parameters(), 8.0)"),
     ("partly-clipped", "one tensor"): LOOP.format("clip_grad_value_(model.body.weight, 5.0)"),
@@ -272,6 +282,27 @@ RIGHT = {
     "measures": LOOP.format(
         f"{CLIP.replace('8.0', '1e9')}; {CLIP}; {CLIP.replace('8.0', 'math.inf')}"
     ),
+    "a far higher limit, to measure": LOOP.format(f"{CLIP.replace('8.0', '1e4')}; {CLIP}"),
+    "a mask": LOOP.format(f"model.body.weight.grad[:3] = 0; {CLIP}"),
+    "combined optimizers": """
+        both = torch.optim.SGD(model.body.parameters()), torch.optim.Adam(model.head.parameters())
+        optimizer = gradclip.torch.combine(*both)
+        for x in batches():
+            optimizer.zero_grad(); loss_of(model, x).backward()
+            clip_grad_norm_(model.parameters(), 8.0)
+            optimizer.step()
+    """,
+    "an inner step by hand, on a copy": """
+        for x in batches():
+            inner = network()
+            loss_of(inner, x).backward()
+            clip_grad_norm_(inner.parameters(), 1.0)
+            for param in inner.parameters():
+                param.data.sub_(param.grad, alpha=0.01)
+            optimizer.zero_grad(); loss_of(model, x + inner(x).detach()).backward()
+            clip_grad_norm_(model.parameters(), 8.0)
+            optimizer.step()
+    """,
     "noise after": LOOP.format(
         f"{CLIP}; [p.grad.add_(torch.randn_like(p)) for p in model.parameters()]"
     ),

@@ -147,9 +147,7 @@ class Patch:
             ledger.listeners.insert(0, listener)
         else:  # a spike shows only in the norm from before the script's clip
             ledger.first_listener = lambda report: listener(report) or explain(report)
-        vars(clipper._step).update(
-            clipper=clipper, handed=handed
-        )  # they live as the optimizer does
+        vars(clipper._step).update(clipper=clipper, handed=handed)  # to live as the optimizer does
         self._steps.add(clipper._step)
         self._own_clips.mark(params, guarded=True)
 
@@ -196,11 +194,7 @@ class Patch:
         ):
             scaled, loss = self._scaled
             self._losses.append(_kept(loss if id(tensors) == scaled else tensors))
-        waiting = (
-            [(p, mark_of(p)) for x in self._waiting for p in parameters_of(x)]
-            if self._waiting
-            else []
-        )
+        waiting = [(p, mark_of(p)) for x in self._waiting or () for p in parameters_of(x)]
         self._scaled, self._in_backward = (0, None), True
         try:
             result = backward(tensors, *args, **kwargs)

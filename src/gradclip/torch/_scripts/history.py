@@ -17,6 +17,7 @@ from gradclip.torch._scripts.verdict import BEFORE_AVERAGE, OF_SHARD, Place, Sit
 from gradclip.torch._sharded import any_fsdp1_shard, is_distributed
 
 _MEASURING = 1e6  # a limit from here up that never acts is there to get the norm
+_FAR_APART = 1000  # so is one that is this many times the limit of another clip
 _LEAST_LOSS_SCALE = 64  # a smaller divisor after the clip is taken for an average
 
 
@@ -172,7 +173,8 @@ class History:
             if announced and limit >= 0.01 and _is_round(limit, 2, 1e-6):
                 clip.limit = limit
             elif not clip.only_measures:
-                clip.faults["before-unscale"] = {}
+                # Another optimizer may have stepped on this clip already.
+                clip.faults["before-unscale"], clip.counted = {}, False
 
     def stepped(self, gradients: list[Gradient], applied: list[Size] | None) -> None:
         """Call after a step. `applied` is `None` if a scaler's overflow left the step out."""
@@ -196,6 +198,7 @@ class History:
             self._verdict.step_applied(norm, bounded=bool(clips or copied))
         for clip in self._recent:  # as at an epoch's end, when no micro-batch is left over
             clip.site.useful |= not (used or clip.gradients) and clip.site.idle == "absent"
+            clip.site.useful |= math.isfinite(clip.norm) and _weights_moved(clip)
         for gradient in gradients:
             gradient.fresh, gradient.clips = False, []
         self._recent = []
@@ -217,7 +220,8 @@ class History:
         earlier = clip.gradients[0].clips
         for other in earlier[: earlier.index(clip)] if clip in earlier else []:
             same = other.kinds & clip.kinds and set(other.gradients) == set(clip.gradients)
-            if same and other.intact and other.certain and not other.only_measures:
+            measures = other.only_measures or _dwarfs(other, clip) or _dwarfs(clip, other)
+            if same and other.intact and other.certain and not measures:
                 loop = [x.gradients for x in self._recent if x.site is clip.site and x.gradients]
                 if other.site is not clip.site or all(x == clip.gradients for x in loop):
                     clip.faults["clipped-twice"] = {"other": other.site.place, "first": other.limit}
@@ -226,8 +230,7 @@ class History:
         """No optimizer has used these clips, but the script may have changed the weights itself."""
         for clip in gradient.clips:
             if clip.weights and not clip.only_measures and math.isfinite(clip.norm):
-                if sizes([each.param for each in clip.gradients]) != clip.weights:
-                    clip.site.useful = True
+                clip.site.useful |= _weights_moved(clip)
                 clip.site.called(clip.limit, "unused")
                 clip.weights = []
 
@@ -237,9 +240,7 @@ class History:
         if math.inf in (before.norm, after.norm):
             return
         factor = after.norm / before.norm
-        uniform = all(
-            math.isclose(x.size.norm / was.norm, factor, rel_tol=1e-2) for x, was in edited
-        )
+        uniform = all(_is_scaled(x.size, was, factor) for x, was in edited)
         averaged = self.reduced >= sum(x.param.numel() for x in gradients)
         for clip in _clips(gradients):
             clip.intact = False
@@ -277,6 +278,20 @@ class History:
 
 def _clips(gradients: Iterable[Gradient]) -> list[Clip]:
     return list(dict.fromkeys(clip for gradient in gradients for clip in gradient.clips))
+
+
+def _dwarfs(clip: Clip, other: Clip) -> bool:
+    return not clip.acted and (clip.limit or 0) >= _FAR_APART * (other.limit or math.inf)
+
+
+def _weights_moved(clip: Clip) -> bool:
+    return bool(clip.weights) and sizes([x.param for x in clip.gradients]) != clip.weights
+
+
+def _is_scaled(now: Size, was: Size, factor: float) -> bool:
+    """A mask lowers the norm too, but not the largest element by the same factor."""
+    alike = all(math.isclose(x / y, factor, rel_tol=1e-2) for x, y in zip(now, was, strict=True))
+    return alike and (now.largest != was.largest or now.norm == was.norm)
 
 
 def _has_hooks(param: Tensor) -> bool:

@@ -39,11 +39,7 @@ class Replacements:
         """Replace it in one class or module, once."""
         if (owner, name) not in self._methods:
             self._methods[owner, name] = vars(owner)[name]
-            setattr(
-                owner,
-                name,
-                self._wrapper(vars(owner)[name], around),
-            )
+            setattr(owner, name, self._wrapper(vars(owner)[name], around))
 
     def method_if_imported(self, module: str, kind: str, name: str, around: Around) -> None:
         if (owner := getattr(sys.modules.get(module), kind, None)) is not None:
