@@ -12,6 +12,7 @@ import pytest
 import suite
 import torch
 import torch.distributed as dist
+from deepspeed.checkpoint import ds_to_universal
 from deepspeed.utils import safe_get_full_fp32_param
 from documents import ROOT
 from torch import nn
@@ -187,7 +188,7 @@ def test_half_precision_is_clipped_in_float32(stage, more):
 
 
 @pytest.mark.parametrize(
-    "stage, more", [(s, x) for x in ({}, BF16) for s in STAGES] + [(1, SUMS)], ids=str
+    "stage, more", [(s, x) for x in ({}, BF16) for s in STAGES] + [(1, SUMS), (2, SUMS)], ids=str
 )
 def test_a_skip_leaves_no_trace(stage, more):
     def run(broken, **options):
@@ -223,6 +224,32 @@ def test_the_loss_scale_hears_of_overflows_but_not_of_spikes(stage, backend):
     assert clipper.report.skipped and clipper.report.norm == 100 and scale() == 128
     assert apply(engine, {"a.w": [0, 0], "b.w": [6e4]})["a.w"].tolist() == [1.5, 2]
     assert clipper.report.step == 5 and scale() == 64 and engine.skipped_steps == 2
+
+
+@each_zero
+@pytest.mark.parametrize("more", [{}, BF16], ids=str)
+def test_a_loss_scale_of_the_users_own(stage, more):
+    engine = given({"a.w": (2,), "b.w": (1,)}, stage, **more)
+    clipper = attach(engine, GlobalNorm(2.5))
+    engine.optimizer.override_loss_scale(8.0)
+    assert apply(engine, {"a.w": [3, 4], "b.w": [0]})["a.w"].tolist() == [1.5, 2]
+    assert clipper.report.norm == 5
+
+
+def test_the_wrapper_of_fused_adam(tmp_path):
+    """FusedAdam must be compiled, so another optimizer takes its place in that wrapper."""
+    with mock.patch.object(deepspeed.runtime.engine, "FusedAdam", Copy):
+        engine, resumed = (given({"a.w": (2,), "b.w": (1,)}, 0, **BF16) for _ in range(2))
+    assert type(engine.optimizer).__name__ == "FP16_Optimizer"
+    rules = [GlobalNorm(2.5), AutoClip(100)]
+    clipper = attach(engine, rules)
+    with pytest.warns(RuntimeWarning, match="gradient of 'b.w'"):
+        assert apply(engine, {"a.w": [3, 4], "b.w": [math.nan]})["a.w"].tolist() == [0, 0]
+    assert apply(engine, {"a.w": [3, 4], "b.w": [0]})["a.w"].tolist() == [1.5, 2]
+    assert clipper.report.norm == 5 and engine.skipped_steps == 1
+    engine.save_checkpoint(str(tmp_path))
+    resumed.load_checkpoint(str(tmp_path))
+    assert attach(resumed, rules).state_dict() == clipper.state_dict()
 
 
 @each_zero
@@ -280,6 +307,29 @@ def test_history_is_in_each_kind_of_checkpoint(stage, more, tmp_path):
     engine = engine_for(stage, **more)
     engine.load_checkpoint(str(tmp_path))
     assert attach(engine, AutoClip()).state_dict() == clipper.state_dict()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_history_is_in_a_universal_checkpoint(stage, tmp_path):
+    def adam(**more):
+        return start(
+            model := Net().requires_grad_(), torch.optim.AdamW(model.parameters()), stage, **more
+        )
+
+    clipper = attach(engine := adam(), AutoClip())
+    train(engine, range(2))
+    engine.save_checkpoint(str(tmp_path), "sharded")
+    if dist.get_rank() == 0:
+        folders = [f"--input_folder={tmp_path}/sharded", f"--output_folder={tmp_path}/whole"]
+        workers = ["--num_extract_workers=1", "--num_merge_workers=1"]
+        with mock.patch("sys.argv", ["convert", *folders, *workers]):
+            ds_to_universal.main(ds_to_universal.parse_arguments())
+    dist.barrier()
+    before, after = (adam(checkpoint={"load_universal": True}) for _ in range(2))
+    early = attach(before, AutoClip())
+    before.load_checkpoint(str(tmp_path))
+    after.load_checkpoint(str(tmp_path))
+    assert early.state_dict() == attach(after, AutoClip()).state_dict() == clipper.state_dict()
 
 
 @each_stage

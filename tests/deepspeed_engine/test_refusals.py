@@ -13,6 +13,7 @@ from zero import (
     STAGES,
     Net,
     assert_same,
+    config_of,
     engine_for,
     in_one_process,
     own_batch,
@@ -28,6 +29,7 @@ import gradclip.torch as ours
 from gradclip.torch import Clipper, attach
 
 pytestmark = pytest.mark.ranks(2)
+AUTOCAST = {"torch_autocast": {"enabled": True, "dtype": "float16"}}
 
 
 def refused(match=r"DeepSpeed.*attach\(engine, rules\)"):
@@ -61,6 +63,15 @@ def test_clipping_or_looking_by_hand(stage, more):
     for route in routes:
         with refused():
             route()
+
+
+@pytest.mark.parametrize("more", [AUTOCAST, {"managed_gradient_accumulation": False}], ids=str)
+def test_by_hand_where_gradients_are_scaled_or_unreduced_without_zero(more):
+    engine = engine_for(0, **more)
+    with refused():
+        Clipper(engine, [])
+    with refused():
+        ours.clip_grad_norm_(engine.parameters(), 1)
 
 
 def test_by_hand_is_right_without_zero():
@@ -145,7 +156,8 @@ OFFLOAD = {"device": "cpu", "pin_memory": False}
         ("offload_param", 3, {"zero": {"offload_param": OFFLOAD}}),
         ("fp16 without ZeRO", 0, FP16),
         ("elastic_checkpoint", 1, {"zero": {"elastic_checkpoint": True}}),
-        ("torch_autocast", 0, {"torch_autocast": {"enabled": True, "dtype": "float16"}}),
+        ("torch_autocast", 0, AUTOCAST),
+        ("DeepCompile", 1, {"compile": {"deepcompile": True}}),
     ],
     ids=str,
 )
@@ -168,10 +180,52 @@ def groups_as_they_were():
         yield
 
 
+def assert_every_route_is_refused(name, model, **options):
+    optimizer, config = torch.optim.SGD(model.parameters()), config_of(0)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config, **options)[0]
+    with refused(f"under DeepSpeed's {name}"):
+        attach(engine, [])
+    with refused():
+        ours.clip_grad_norm_(model.parameters(), 1)
+
+
 def test_pipelines_and_experts():
-    with groups_as_they_were(), refused("pipeline parallelism"):
+    with groups_as_they_were():
         model = deepspeed.pipe.PipelineModule([nn.Linear(2, 2), nn.Linear(2, 2)], num_stages=2)
-        attach(start(model, torch.optim.SGD(model.parameters()), 0), [])
-    with groups_as_they_were(), refused("expert parallelism"):
+        assert_every_route_is_refused("pipeline parallelism", model)
+    with groups_as_they_were():
         model = deepspeed.moe.layer.MoE(2, nn.Linear(2, 2), num_experts=2, ep_size=2)
-        attach(start(model, torch.optim.SGD(model.parameters()), 0), [])
+        assert_every_route_is_refused("expert parallelism", model)
+
+
+def test_tensor_parallelism():
+    topology = deepspeed.runtime.pipe.topology
+    with groups_as_they_were():
+        cut = topology.PipeModelDataParallelTopology(num_pp=1, num_mp=2, num_dp=1)
+        grid = topology.PipelineParallelGrid(cut)
+        assert_every_route_is_refused("tensor parallelism", Net(), mpu=grid)
+
+
+def test_sequence_parallelism():
+    with groups_as_they_were(), refused("under DeepSpeed's sequence parallelism"):
+        attach(engine_for(1, data_parallel_size=1, sequence_parallel_size=2), [])
+
+
+def test_sharding_over_some_ranks():
+    alone, _ = torch.distributed.new_subgroups(1)
+    with deepspeed.zero.Init(data_parallel_group=alone, dtype=torch.float32):
+        model = Net()
+    with refused("under DeepSpeed's sharding over some of the ranks"):
+        attach(start(model, sgd(model), 3), [])
+
+
+def test_optimizers_that_clip_in_their_own_kernels():
+    """Those must be compiled, so SGD takes their place, under what DeepSpeed knows them by."""
+    lamb = type("lamb", (torch.optim.SGD,), {})
+    with refused("under DeepSpeed's 16-bit LAMB"):
+        attach(start(model := Net(), lamb(trained(model)), 0, **BF16), [])
+    config = config_of(0, optimizer={"type": "Adam", "legacy_fusion": True}, **BF16)
+    with mock.patch.object(deepspeed.runtime.engine, "FusedAdam", torch.optim.SGD):
+        engine = deepspeed.initialize(model=model, optimizer=sgd(model), config=config)[0]
+    with refused("under DeepSpeed's legacy_fusion"):
+        attach(engine, [])

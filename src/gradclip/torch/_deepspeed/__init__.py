@@ -20,7 +20,7 @@ REMEDY = (
 _MARKS = frozenset({"ds_id", "_hp_mapping"})  # what ZeRO sets on the parameters that it shards
 
 # The dtype of each parameter that no engine hid, since a search takes 0.1 s. An engine that takes
-# it later either marks it or makes it float16.
+# it later is noticed if it marks it or makes it float16.
 _cleared = WeakIdKeyDictionary()
 
 
@@ -86,6 +86,14 @@ def _hidden() -> set[int]:
         groups = getattr(engine.basic_optimizer, "param_groups", ())
         if engine.optimizer is not engine.basic_optimizer:  # it steps master copies
             found |= {id(param) for group in groups for param in group["params"]} - own
-        if engine.zero_optimization() or engine.fp16_enabled():
+        if engine.zero_optimization() or _misleads_without_zero(engine):
             found |= own
     return found
+
+
+def _misleads_without_zero(engine: Any) -> bool:
+    """Whether `.grad` is scaled, unreduced, or of part of the model. Old versions come here too."""
+    scaled = engine.fp16_enabled() or getattr(engine, "torch_autocast_z0_gradscaler", None)
+    reduced = getattr(engine._config, "managed_gradient_accumulation", True)
+    split = engine.pipeline_parallelism or engine.has_moe_layers or engine.mp_world_size > 1
+    return bool(scaled or not reduced or split)

@@ -64,7 +64,10 @@ class EngineSource(OptimizerSource):
         return backend, backend.presence(), overflowed
 
     def loss_scale(self) -> float | None:
-        return float(self.deepspeed.optimizer.loss_scale) if self.deepspeed.fp16_enabled() else None
+        """ZeRO's `override_loss_scale` scales the loss in any dtype."""
+        wrapper = self.deepspeed.optimizer
+        scaled = self.is_sharded and (self.deepspeed.fp16_enabled() or wrapper.custom_loss_scaler)
+        return float(wrapper.loss_scale) if scaled else None
 
     def _current(self) -> list[Any]:
         if self.kind not in GROUPS:
