@@ -227,7 +227,7 @@ def _short(x: float) -> str:
 def _each_norm(report: Report) -> str:
     outcome, present = report._outcome, report._present
     if (present is None or all(present)) and report._scalar(outcome.multiplier, float) == 1:
-        vector = np.ravel(report._xp.to_host(outcome.norms)).tolist()
+        vector = np.asarray(report._xp.to_host(outcome.norms)).ravel().tolist()
         if len(vector) == len(report._context.names) and sum(vector) < 1e308:
             return ("%.6g," * len(vector) % tuple(vector))[:-1]  # far faster than one by one
     norms = report.norms
