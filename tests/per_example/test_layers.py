@@ -184,6 +184,12 @@ def test_wide_layers_keep_their_factors(name):
     check(model, lambda: losses_of(model(torch.randn(4, 4, 32) / 4)), checks=1)
 
 
+def test_one_check_serves_an_activation_in_place():
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 4))
+    shapes = iter([(4, 3, 4), (3, 4, 4)])
+    check(model, lambda: losses_of(model(torch.randn(next(shapes)))), checks=1)
+
+
 def test_a_pruned_layer():
     model = prune.random_unstructured(nn.Linear(4, 4), "weight", 0.5)
     check(model, lambda: losses_of(model(torch.randn(4, 4))), slow=["weight_orig"])

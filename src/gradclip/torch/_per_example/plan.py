@@ -112,7 +112,7 @@ def _keeps(slot: int, output: Edge, after: Layout, edge: Edge, before: Layout) -
         return False
     node, name = output[0], operation(output[0])
     shape, result = shape_of(edge), shape_of(output)
-    if name in g.RESHAPES:
+    if name in g.RESHAPES or (name == "AsStrided" and _is_whole(node, shape)):
         blocks = math.prod(shape[: before.axis]) * before.outer
         return blocks == math.prod(result[: after.axis]) * after.outer
     if before[1:] != after[1:]:
@@ -147,6 +147,12 @@ def _from_stack(users: list[tuple[int, int, Edge, Layout]]) -> Layout | None:
             if new != layout.axis:
                 return layout._replace(axis=layout.axis - (layout.axis > new))
     return None
+
+
+def _is_whole(view: Node, base: tuple[int, ...]) -> bool:
+    """Whether it only reshapes, as a Linear's output does once it has been changed in place."""
+    like = torch.empty_strided(view._saved_size, view._saved_stride, device="meta")
+    return like.is_contiguous() and like.numel() == math.prod(base)
 
 
 def _leaves_in_order(indices: Sequence[Tensor | None], rows: Regular) -> bool:
