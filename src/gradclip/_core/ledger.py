@@ -119,7 +119,7 @@ class Ledger:
         with xp.lasting():
             self.state = states.restore(xp, saved, self.rules, self.plan.context.names)
         self.xp, self._saved = xp, saved  # `_saved` also keeps the history of absent tensors
-        self.nonfinite_in_a_row: int = saved["nonfinite_in_a_row"]  # as the host last heard
+        self.nonfinite_in_a_row = saved["nonfinite_in_a_row"]  # as the host last heard
         self.steps = saved["step"]
 
     def __getstate__(self) -> dict[str, Any]:

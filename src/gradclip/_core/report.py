@@ -73,6 +73,7 @@ class Report:
     """
 
     __slots__ = ("_context", "_explanation", "_outcome", "_present", "_update", "_values", "_xp")
+    _update: Any  # the fields of the core's `Update`; set only under `UpdateNorm`
     _values: dict[str, Any]  # what the log is to keep beside this step
     _explanation: Any
 

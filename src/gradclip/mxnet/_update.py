@@ -45,4 +45,5 @@ def limited(
 
 def _norm(arrays: Iterable[Any]) -> Any:
     """Their joint norm, left on the device. Only one array at a time has to exist."""
-    return DeviceGradients([DeviceGradients([array]).total() for array in arrays]).total()
+    norms = [DeviceGradients([array]).total_on_device() for array in arrays]
+    return DeviceGradients(norms).total_on_device()
