@@ -109,6 +109,7 @@ def test_nan_on_one_rank_skips_the_step_on_all(layout):
     assert not optimizer.state and clipper.state_dict()["history"] == blank
     torch.testing.assert_close(setup.weights(), before, rtol=0, atol=0)
 
+    optimizer.zero_grad()
     setup.backward(1)
     optimizer.step()
     assert clipper.report.clipped
