@@ -23,10 +23,11 @@ BENCHMARKS := $(filter-out %/common.py %/floor.py %/gpu.py %/mxnet_dropin.py,$(w
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
-test: .venv/.dev
+# MXNet's environment needs nothing of the other, so it is made and used while that installs.
+test:
 	@$(MAKE) --no-print-directory --keep-going -j$(JOBS) \
 		$(if $(filter output-sync,$(.FEATURES)),--output-sync) \
-		lint types $(SUITES) $(KERAS_SUITES) test-mxnet
+		test-mxnet lint types $(SUITES) $(KERAS_SUITES)
 	@echo "All checks passed."
 
 lint: .venv/.dev
