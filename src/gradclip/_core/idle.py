@@ -11,9 +11,12 @@ class IdleSteps:
 
     def __init__(self, causes: str) -> None:
         self._steps, self._most, self._causes = 0, _FROM_THE_START, causes
+        self.found = False
+        """Whether the last clip found one. Another that does need not be counted."""
 
     def count(self, found: bool) -> None:
         """Count a clip, which `found` a gradient or did not."""
+        self.found = found
         if found:
             self._steps, self._most = 0, self._most and _LATER
             return

@@ -102,7 +102,8 @@ class Ledger:
                 listener(report)
         for report in reports:
             self.nonfinite_in_a_row = report._outcome.nonfinite_in_a_row
-            report.check()
+            if self.nonfinite_in_a_row or self.plan.update is not None:
+                report.check()
 
     def catch_up(self) -> None:
         """Wait for the steps that a device has taken, and announce them."""

@@ -60,8 +60,8 @@ class Plan:
         self._marks = _marks(self._bound, len(entries))
         self.update = update_rule(rules)
         self.is_one_global_norm = _is_one_global_norm(self._bound)
-        scheduled = any(x is not None and not isinstance(x, float) for x in self._limits)
-        self.depends_on_past = scheduled or any(rule._shapes() for rule in rules)
+        self._scheduled = any(x is not None and not isinstance(x, float) for x in self._limits)
+        self.depends_on_past = self._scheduled or any(rule._shapes() for rule in rules)
         self.writes_elements = guard.nonfinite == "zero" or any(
             Needs.ELEMENTS in rule._needs for rule in rules
         )
@@ -76,6 +76,8 @@ class Plan:
 
     def limits(self, xp: Namespace, step: Array, epoch: Array) -> list[Array]:
         """Each rule's limit for this step. A faulty schedule raises here, before any write."""
+        if xp.eager and not self._scheduled:
+            return self._limits
         return [None if x is None else limit_at(xp, x, step, epoch) for x in self._limits]
 
     def run(

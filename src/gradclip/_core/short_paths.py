@@ -48,13 +48,17 @@ def step_on_host(backend: Backend, state: State, limit: float) -> Result | None:
     ((each, total, multiplier),) = backend.measure(_TWO_NORM)
     if not total < math.inf:
         return None
+    after = State(state.step + 1, 0, 0, state.history)
+    if (norm := total * multiplier) <= limit:
+        outcome = Outcome(state.step, norm, norm, False, False, 0, 0, each, multiplier, 1.0, each)
+        return Result(after, outcome, None)
     scale = shrink(HOST, limit, total, multiplier)
     (first, second), clipped = scale.pair(HOST), scale.factor < 1
-    norms = total * multiplier, total * first * second * multiplier
+    norms = norm, total * first * second * multiplier
     outcome = Outcome(
         state.step, *norms, clipped, False, 0, 0, each, multiplier, scale.factor, each
     )
-    return Result(State(state.step + 1, 0, 0, state.history), outcome, scale if clipped else None)
+    return Result(after, outcome, scale if clipped else None)
 
 
 def suits_device(plan: Plan, xp: Any, limits: Sequence[Array]) -> bool:

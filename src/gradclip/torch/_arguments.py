@@ -27,14 +27,14 @@ def gather(parameters: Parameters, stacklevel: int) -> tuple[list[Any], Grads]:
     `stacklevel` is as in the caller's warnings.
     """
     params = parameters if type(parameters) is list else _listed(parameters)
+    compiling = is_dynamo_compiling()
     try:
-        grads = None if is_dynamo_compiling() else runtime.attributes(params, "grad")
+        grads = None if compiling else runtime.attributes(params, "grad")
     except AttributeError:
         grads = None
     if grads is None:  # not a plain list of distinct parameters
         params = list({id(p): p for p in _flatten(params)}.values())
         grads = [p.grad for p in params]
-    compiling = is_dynamo_compiling()
     if not compiling and params and (is_distributed() or getattr(params[0], "__dict__", None)):
         refuse_hidden_shards([params[0], params[-1]])  # a library marks all that it takes over
     for grad in grads:

@@ -74,7 +74,8 @@ class Source:
                 self._idle.note(True in present, params)
             return backend, present, backend.found_inf(found_inf)
         present = [grad is not None for grad in grads]
-        self._idle.note(found := True in present, params)
+        if not ((found := True in present) and self._idle.found):
+            self._idle.note(found, params)
         if not found and ledger.xp is not HOST:  # moving the state to the host would be a sync
             engine = "foreach"
         return open_gradients(grads, params, engine), present, found_inf

@@ -111,7 +111,7 @@ class StepHook:
             return None
         self._depth, self._hidden = 1, []
         self._finish()  # in case the last step raised
-        closure = closure_of(args[1:], kwargs)
+        closure = closure_of(args[1:], kwargs) if kwargs or len(args) > 1 else None
         if self._fold is not None:  # a closure runs after every hook
             last = next(reversed(optimizer._optimizer_step_pre_hooks))
             self._fold.is_last = closure is not None or last == self._key
@@ -123,7 +123,7 @@ class StepHook:
         return (args[0], *rest), kwargs
 
     def _after(self, *_: Any) -> None:
-        self._depth = max(self._depth - 1, 0)
+        self._depth = self._depth and self._depth - 1
         if not self._depth:
             while self._hidden:
                 param, grad = self._hidden.pop()
