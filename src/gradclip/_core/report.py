@@ -227,7 +227,8 @@ class Report:
 
     def _cause(self) -> str:
         if names := self.nonfinite:
-            met = f" Look first at {names[-1]!r}, the last of them." if len(names) > 1 else ""
+            hint = len(names) > 1 and self.explanation is None
+            met = f" Look first at {names[-1]!r}, the last of them." if hint else ""
             return f"Step {self.step} has NaN or inf in the gradient of {_listed(names)}.{met}"
         return (
             f"Step {self.step} has a norm beyond range, a negative or NaN scheduled limit, or NaN "
