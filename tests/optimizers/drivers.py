@@ -129,9 +129,7 @@ LIBRARIES = {
 }
 KINDS = {f"{lib}.{name}": x for lib, found in LIBRARIES.items() for name, x in found.items()}
 
-# These need a process group of their own, or a GPU.
-NOT_ON_ONE_CPU = {"po.DeMo", "po.DistributedMuon", "opacus.FSDPOptimizerFastGradientClipping"}
-NOT_ON_ONE_CPU |= {name for name in KINDS if name.startswith("opacus.") and "Distributed" in name}
+NEED_A_GROUP = {name for name in KINDS if "Distributed" in name or "FSDP" in name} | {"po.DeMo"}
 
 REFUSED = {
     "po.LBFGS": (lambda m: torch.optim.LBFGS(m.parameters()), "curvature"),
@@ -150,7 +148,7 @@ _OPACUS = LIBRARIES["opacus"]
 DRIVERS = {
     name: Driver(lambda model, kind=kind: kind(model.parameters()))
     for name, kind in KINDS.items()
-    if name not in NOT_ON_ONE_CPU and name not in REFUSED
+    if name not in REFUSED
 }
 for name, kind in KINDS.items():
     if name.endswith("Closure"):
@@ -158,7 +156,7 @@ for name, kind in KINDS.items():
     elif "ScheduleFreeWrapper" in name:
         DRIVERS[name] = Driver(lambda m, kind=kind: kind(torch.optim.SGD(m.parameters(), 0.1)))
         DRIVERS[name + ", closure"] = DRIVERS[name]._replace(step=closure)
-for name in ("Muon", "AdaMuon", "AdaGO", "NorMuon", "MuonClip"):
+for name in ("Muon", "AdaMuon", "AdaGO", "NorMuon", "MuonClip", "DistributedMuon"):
     DRIVERS["po." + name] = Driver(muon(getattr(po, name)))
 for name in ("SAM", "LookSAM", "FriendlySAM"):
     DRIVERS["po." + name] = Driver(sam(getattr(po, name)), two_halves, _BASE)
@@ -204,3 +202,11 @@ DRIVERS |= {
         lambda m: GradSampleModuleFastGradientClipping(m, max_grad_norm=40.0),
     ),
 }
+for name, twin in {
+    "DistributedDPOptimizer": "DPOptimizer",
+    "SimpleDistributedPerLayerOptimizer": "DPPerLayerOptimizer",
+    "DistributedDPOptimizerFastGradientClipping": "DPOptimizerFastGradientClipping",
+    "FSDPOptimizerFastGradientClipping": "DPOptimizerFastGradientClipping",
+}.items():
+    build = private(_OPACUS[name], max_grad_norm=[9.0] * 4 if "Layer" in name else 40.0)
+    DRIVERS["opacus." + name] = DRIVERS["opacus." + twin]._replace(build=build)
