@@ -4,16 +4,14 @@ import io
 import math
 import operator
 import random
-import sys
 
 import drivers
 import numpy as np
 import pytest
 import reference
 import torch
-import torch.distributed as dist
 import torchao.optim
-from drivers import DRIVERS, KINDS, NEED_A_GROUP, REFUSED
+from drivers import DRIVERS, KINDS, REFUSED
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torchao.prototype.quantized_training import int8_weight_only_quantized_training
@@ -30,17 +28,6 @@ pytestmark = pytest.mark.filterwarnings(
 )
 each_driver = pytest.mark.parametrize("name", DRIVERS)
 STEPS, RESUME_AT = 6, 3
-
-
-@pytest.fixture(autouse=True)
-def _group_of_one(request, monkeypatch):
-    needed = "name" in request.fixturenames and request.getfixturevalue("name") in NEED_A_GROUP
-    if needed:
-        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    if needed:
-        dist.destroy_process_group()
 
 
 def limit_at(step):
