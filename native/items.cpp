@@ -29,6 +29,7 @@ struct DLTensor {
 namespace {
 
 constexpr int32_t kDLPackCpu = 1, kDLPackCuda = 2, kDLPackRocm = 10;
+constexpr size_t kAhead = 4;  // items, between the stages of a walk's prefetches
 
 // A DLManagedTensorVersioned, and the one number that it holds.
 struct Scalar {
@@ -151,30 +152,52 @@ bool any_overlap(std::vector<std::pair<int64_t, int64_t>>& extents) {
     return std::adjacent_find(extents.begin(), extents.end(), overlap) != extents.end();
 }
 
+// What follows an object's header, or null. In a tensor, it points to the real one.
+const char* first_field(PyObject* item) {
+    const char* field = nullptr;
+    if (size_t(Py_TYPE(item)->tp_basicsize) >= sizeof(PyObject) + sizeof field)
+        std::memcpy(&field, item + 1, sizeof field);
+    return field;
+}
+
+// A prefetch does no harm at any address, but at null it costs a walk of the page tables.
+void prefetch(const void* start, size_t bytes) {
+    for (size_t at = 0; start && at < bytes; at += 64)
+        __builtin_prefetch(reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(start) + at));
+}
+
 }  // namespace
 
-void look_ahead(nb::handle list, size_t position) {
-    const size_t size = PyList_GET_SIZE(list.ptr());
-    if (position + 8 < size) __builtin_prefetch(PyList_GET_ITEM(list.ptr(), position + 8), 1);
-    if (position + 4 >= size) return;
-    // A tensor's first field points to the real one. Where it does not, a prefetch does no harm.
-    PyObject* item = PyList_GET_ITEM(list.ptr(), position + 4);
-    uintptr_t field;
-    if (size_t(Py_TYPE(item)->tp_basicsize) < sizeof(PyObject) + sizeof field) return;
-    std::memcpy(&field, item + 1, sizeof field);
-    for (int line = 0; line < 4; ++line)
-        __builtin_prefetch(reinterpret_cast<char*>(field + 64 * line));
+// Only a field that `_cdata` confirms to be a pointer is followed. Older versions put a flag there.
+Walk::Walk(const nb::list& items) : items(items) {
+    if (items.size() < 8 * kAhead) return;
+    nb::object item = items[items.size() / 2];
+    uintptr_t address;
+    if (nb::try_cast(nb::getattr(item, "_cdata", nb::none()), address, false) && address &&
+        address == reinterpret_cast<uintptr_t>(first_field(item.ptr())))
+        tensor_class = nb::borrow(item.type());
+}
+
+// Three stages, each a pointer further on. The third takes a quarter off reading each `.grad`.
+nb::object Walk::operator[](size_t position) const {
+    const size_t left = items.size() - position;
+    PyObject** at = &PyList_GET_ITEM(items.ptr(), position);
+    if (left > 3 * kAhead) prefetch(at[3 * kAhead], 1);
+    if (left > 2 * kAhead) prefetch(first_field(at[2 * kAhead]), 192);
+    if (left > kAhead && tensor_class.is(nb::handle(at[kAhead]).type()))
+        if (const char* tensor = first_field(at[kAhead])) {
+            const void* fields[4];  // the last two point to its storage and its autograd record
+            std::memcpy(fields, tensor, sizeof fields);
+            prefetch(fields[2], 64), prefetch(fields[3], 64);
+        }
+    return nb::borrow(*at);
 }
 
 nb::object attributes(nb::list owners, nb::str name) {
     if (has_repeats(owners)) return nb::none();
     nb::list found;
-    // By index, and with a reference, since a property may run code that changes the list.
-    for (size_t i = 0; i < owners.size(); ++i) {
-        look_ahead(owners, i);
-        nb::object owner = nb::borrow(PyList_GET_ITEM(owners.ptr(), i));
-        found.append(nb::getattr(owner, name));
-    }
+    const Walk walk(owners);
+    for (size_t i = 0; i < owners.size(); ++i) found.append(nb::getattr(walk[i], name));
     return found;
 }
 
@@ -194,9 +217,9 @@ nb::object locate(nb::list items) {
     extents.reserve(items.size());
     PyTypeObject* last_class = nullptr;
     const ExchangeApi* api = nullptr;
+    const Walk walk(items);
     for (size_t i = 0; i < items.size(); ++i) {
-        look_ahead(items, i);
-        nb::object item = nb::borrow(PyList_GET_ITEM(items.ptr(), i));
+        nb::object item = walk[i];
         if (item.is_none()) {
             missing.push_back(i);
             continue;

@@ -12,8 +12,17 @@ struct ExchangeApi;
 
 const char* name_of(Type type);
 
-// Fetches what a walk over `list` will need soon, since most of its time goes on cache misses.
-void look_ahead(nanobind::handle list, size_t position);
+// The items of a list, with what each will need fetched ahead: most of a walk goes on cache misses.
+class Walk {
+  public:
+    explicit Walk(const nanobind::list& items);
+    // With a reference, since a property may run code that changes the list.
+    nanobind::object operator[](size_t position) const;
+
+  private:
+    const nanobind::list& items;
+    nanobind::object tensor_class;  // whose instances start with a pointer to torch's TensorImpl
+};
 
 // Loops over a list that took a third of a clip of many small tensors, when they were in Python.
 nanobind::object attributes(nanobind::list owners, nanobind::str name);

@@ -43,11 +43,9 @@ Factors factors(const Vector& vector, size_t count) {
 void create(Table* memory, nb::list items, int threads, bool openmp) {
     Table table(items.size(), {threads, openmp});
     ItemReader reader;
-    for (size_t i = 0; i < std::min(table.size(), items.size()); ++i) {
-        look_ahead(items, i);
-        nb::object item = nb::borrow(PyList_GET_ITEM(items.ptr(), i));
-        if (!item.is_none()) reader.read(item, table, i);
-    }
+    const Walk walk(items);
+    for (size_t i = 0; i < std::min(table.size(), items.size()); ++i)
+        if (nb::object item = walk[i]; !item.is_none()) reader.read(item, table, i);
     new (memory) Table(std::move(table));
 }
 

@@ -70,6 +70,23 @@ def test_attributes_finds_a_repeat_anywhere():
         runtime.attributes([*owners, None, object(), 1.5, (), b"", True], "grad")
 
 
+@pytest.mark.parametrize("address", [8, 0, -1, 2**70, "text", None])
+def test_attributes_follows_no_pointer_on_an_objects_word(address):
+    owners = [SimpleNamespace(grad=i, _cdata=address) for i in range(300)]
+    assert runtime.attributes(owners, "grad") == list(range(300))
+
+
+def test_attributes_stops_where_a_property_has_cut_the_list():
+    class Cuts:
+        @property
+        def grad(self):
+            del owners[-10:]
+            return 1
+
+    owners = [Cuts() for _ in range(110)]
+    assert runtime.attributes(owners, "grad") == [1] * 10
+
+
 def test_classes():
     assert runtime.classes([1, 2, None, 3, "a"]) == {int, type(None), str}
     assert runtime.classes([]) == set()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from gradclip._core.backend import Backend
 from gradclip._core.ledger import Ledger
 from gradclip._core.plan import Result
+from gradclip._kernels import runtime
 from gradclip._rules.checks import warn
 from gradclip._rules.namespace import HOST
 from gradclip._rules.selection import Entry, Held, parts
@@ -93,7 +94,9 @@ class Source:
         raise NotImplementedError
 
     def _gradients(self) -> list[Tensor | None]:
-        return [p.grad if p.requires_grad or not is_frozen(p) else None for p in self.params]
+        if all(runtime.attributes(self.params, "requires_grad")):
+            return runtime.attributes(self.params, "grad")
+        return [None if is_frozen(param) else param.grad for param in self.params]
 
 
 class ModuleSource(Source):
@@ -158,7 +161,7 @@ class OptimizerSource(Source):
 
     def _gradients(self) -> list[Tensor | None]:
         # Optimizers apply any `.grad`, also that of a parameter which has been frozen since.
-        return [param.grad for param in self.params]
+        return runtime.attributes(self.params, "grad")
 
 
 def _refuse_patterns(ledger: Ledger) -> None:
