@@ -97,7 +97,7 @@ class Plan:
         norm is of the true size, and the gradients keep that scale. `gated` keeps a device from
         writing to gradients that are not finite. A norm above `largest` counts as not finite.
         """
-        if self._marks is not None and isinstance(backend, Backend):
+        if self._marks is not None:
             backend.share_factors(self._marks)
         walk = _Walk(xp, backend, self.orders, loss_scale, self._first_units if xp.eager else None)
         raw_norms, total, _ = walk.first.raw()
@@ -293,8 +293,7 @@ class _Walk:
         return value if self.gate is None else self.xp.where(self.gate, value, harmless)
 
     def _after_write(self, changed: Array, selected: list[bool] | None) -> None:
-        if hasattr(self.backend, "anywhere"):
-            changed = self.backend.anywhere(changed)
+        changed = self.backend.anywhere(changed)
         xp, wrote = self.xp, self.pending is not None or changed is not False
         self.pending = None
         if not wrote:
