@@ -60,7 +60,7 @@ def attach(
         model: The module that supplies the parameters' names and layouts.
         nonfinite: What NaN or inf leads to: `"skip"` the step, `"raise"`, or `"zero"` the elements.
         max_skips: Raise once this many steps in a row had NaN or inf. `None` never raises.
-        log: The path of a run log to append each step to.
+        log: Where each step is recorded: a run log's path, a dashboard, or a list, as in `RunLog`.
         log_every: How often the log keeps the norm of each tensor, as `every` in `RunLog`.
         engine: What does the arithmetic: `"auto"`, `"foreach"` or `"triton"`.
         split_over: A process group whose ranks hold different parameters, as pipeline stages do.

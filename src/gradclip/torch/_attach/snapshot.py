@@ -31,19 +31,15 @@ class Snapshot:
         self._generators: list[tuple[torch.Generator, Tensor]] = []
         self._random: list[tuple[torch.Generator, Tensor]] = []
         self._gradients: list[tuple[Tensor, Any, Any, Any]] = []
-        self._watch: _Watch | None = None
+        self._watch = Watch()
 
     def watch(self) -> None:
         """Call `keep_tensors` before the first operation on a tensor. Most steps make none."""
-        if not self.has_tensors and self._watch is None:
-            self._watch = _Watch(self.keep_tensors).__enter__()
+        if not self.has_tensors:
+            self._watch.start(self.keep_tensors)
 
     def stop_watching(self) -> None:
-        if self._watch is not None:
-            self._watch.callback = None
-            if _get_current_function_mode() is self._watch:  # else a later call finds it on top
-                self._watch.__exit__(None, None, None)
-                self._watch = None
+        self._watch.stop()
 
     def keep_tensors(self) -> None:
         if self.has_tensors:
@@ -142,14 +138,26 @@ class Snapshot:
                 self._keep(tuple(value.values()))
 
 
-class _Watch(TorchFunctionMode):
-    def __init__(self, callback: Callable[[], None] | None) -> None:
-        super().__init__()
-        self.callback = callback
+class Watch(TorchFunctionMode):
+    """Calls a function once, before the first operation on a tensor."""
+
+    _callback: Callable[[], None] | None = None
+    _entered = False
+
+    def start(self, callback: Callable[[], None]) -> None:
+        if not self._entered:
+            self._callback, self._entered = callback, True
+            self.__enter__()
+
+    def stop(self) -> None:
+        self._callback = None
+        if self._entered and _get_current_function_mode() is self:  # else a later call does it
+            self._entered = False
+            self.__exit__(None, None, None)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.callback and any(isinstance(x, (Tensor, list, tuple)) for x in args):
-            callback, self.callback = self.callback, None
+        if self._callback and any(isinstance(x, (Tensor, list, tuple)) for x in args):
+            callback, self._callback = self._callback, None
             callback()
         return func(*args, **(kwargs or {}))
 

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from gradclip.torch._attach.methods import closure_of, intercept, with_closure
-from gradclip.torch._attach.snapshot import Snapshot
+from gradclip.torch._attach.snapshot import Watch
 from gradclip.torch._refusals import FIRST_HALVES
 from gradclip.torch._update import UpdateLimit
 
@@ -41,10 +41,10 @@ class UpdateHook:
     def _around(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._inside:
             return step(*args, **kwargs)
-        closure, watcher = closure_of(args, kwargs), _Watcher(self._limit.begin)
+        closure, watch = closure_of(args, kwargs), Watch()
 
         def unwatched(*args: Any, **kwargs: Any) -> Any:
-            watcher.stop_watching()
+            watch.stop()
             loss = closure(*args, **kwargs)
             self._limit.begin()
             return loss
@@ -55,20 +55,9 @@ class UpdateHook:
                 self._limit.begin()
             else:  # the copy is put off, so that forward and backward can have its memory
                 args, kwargs = with_closure(args, kwargs, unwatched)
-                watcher.watch()
+                watch.start(self._limit.begin)
             return step(*args, **kwargs)
         finally:
-            watcher.stop_watching()
+            watch.stop()
             self._inside = False
             self._limit.end()
-
-
-class _Watcher(Snapshot):
-    """Calls `keep` before the first operation on a tensor."""
-
-    def __init__(self, keep: Callable[[], None]) -> None:
-        super().__init__([])
-        self._keep_weights = keep
-
-    def keep_tensors(self) -> None:
-        self._keep_weights()
