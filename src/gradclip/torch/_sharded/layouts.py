@@ -82,8 +82,11 @@ def layouts_of(tensors: Sequence[Any]) -> list[Layout]:
 
 
 def local_of(tensor: Any) -> Tensor:
-    """This rank's part of a DTensor. `to_local()` would take longer than reading a small shard."""
-    local = tensor._local_tensor
+    """This rank's part of a DTensor, and any other tensor as it is.
+
+    `to_local()` would take longer than reading a small shard.
+    """
+    local = getattr(tensor, "_local_tensor", tensor)
     return local if type(local) is Tensor or not hasattr(local, "wait") else local.wait()
 
 

@@ -46,10 +46,8 @@ class Shards:
         if position in self._joined:
             member = self.members[position]
             return param.detach().narrow(0, member.offset, member.length)
-        if not isinstance(param, DTensor):
-            return param.detach()
         grad: Any = param.grad
-        if grad is not None and layout_of(param) is not self.layouts[position]:
+        if isinstance(grad, DTensor) and layout_of(param) is not self.layouts[position]:
             with torch.no_grad():
                 param = param.redistribute(placements=grad.placements)
         return local_of(param).detach()

@@ -19,6 +19,7 @@ from gradclip._rules.selection import select
 from gradclip._rules.update import Sizes, UpdateNorm
 from gradclip.torch._device.traits import is_wrapper
 from gradclip.torch._device.transfer import Backlog, LateReport, LateUpdate
+from gradclip.torch._sharded.layouts import local_of
 from gradclip.torch._sources import Source
 from gradclip.torch._update.copies import copy_of
 
@@ -128,6 +129,6 @@ def _is_trained(param: Tensor) -> bool:
 
 
 def _is_dense(param: Any) -> bool:
-    local = getattr(param, "_local_tensor", param)
+    local = local_of(param)
     quantized = is_wrapper(local) and type(local).dequantize is not Tensor.dequantize
     return local.layout is torch.strided and not quantized
