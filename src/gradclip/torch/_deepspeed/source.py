@@ -1,6 +1,7 @@
 """An engine's gradients as its update will read them. None is gathered or copied."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch.distributed as dist
@@ -30,9 +31,8 @@ GROUPS = {
 
 class EngineSource(OptimizerSource):
     def __init__(self, deepspeed: Any, model: nn.Module | None, engine: str) -> None:
-        super().__init__(
-            deepspeed.basic_optimizer, deepspeed if model is None else model, engine, None
-        )
+        model = deepspeed if model is None else model
+        super().__init__(deepspeed.basic_optimizer, model, engine, None)
         self.deepspeed, self.kind = deepspeed, type(deepspeed.optimizer).__name__
         self.is_sharded = self.kind in (ZERO_1_AND_2, ZERO_3)
         self._scales_itself = deepspeed.fp16_enabled() and deepspeed.dynamic_loss_scale()
@@ -56,8 +56,9 @@ class EngineSource(OptimizerSource):
         if len(self._current()) != len(self._seen or ()):  # only a plain optimizer gains groups
             self.bind(ledger)
         local = {id(param): grad for param, grad in self._local_gradients()}
-        pieces = _Pieces(self.params, [local.get(id(param)) for param in self.params], self._layout)
-        backend = ShardedGradients(pieces, self._engine)
+        grads = [local.get(id(param)) for param in self.params]
+        shards = Shards(self.params, grads, [self._layout] * len(grads))
+        backend = ShardedGradients(shards, self._engine)
         total = backend.measure(ledger.plan.orders)[0][1]
         xp = backend.xp
         overflowed = xp.logical_not(xp.isfinite(total)) if self._scales_itself else None
@@ -91,20 +92,6 @@ class EngineSource(OptimizerSource):
                     left = param.ds_numel - rank * part.numel()
                     yield param, part if left >= part.numel() else part[: max(left, 0)]
         elif self.kind == FLOAT32_SUMS:
-            for params, sums in zip(
-                wrapper.bf16_groups, wrapper.fp32_groups_gradients, strict=True
-            ):
-                yield from zip(params, sums, strict=True)
+            yield from zip(self._current(), chain(*wrapper.fp32_groups_gradients), strict=True)
         else:
             yield from ((param, param.grad) for param in self.params)
-
-
-class _Pieces(Shards):
-    """Gradients in the engine's own buffers, which `.grad` does not point to."""
-
-    def __init__(self, params: list[Tensor], grads: list[Tensor | None], layout: Layout) -> None:
-        super().__init__([], [])
-        self.owners, self.grads, self.layouts = params, grads, [layout] * len(params)
-
-    def replace(self, position: int, local: Tensor) -> None:
-        self.grads[position].copy_(local)  # type: ignore[union-attr]

@@ -73,8 +73,6 @@ def like_a_dtensor(norm: Tensor) -> Tensor:
 
 
 def new_sharding(rules: Any, split_over: Any) -> "Sharding":
-    from gradclip.torch._sharded.sharding import (
-        Sharding,
-    )
+    from gradclip.torch._sharded.sharding import Sharding
 
     return Sharding(rules, split_over)

@@ -3,7 +3,9 @@
 import enum
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,7 @@ from gradclip._core.backend import Backend, Units
 from gradclip._rules.namespace import Array
 from gradclip.torch._device.traits import move
 from gradclip.torch._engines import open_gradients
-from gradclip.torch._sharded.messages import Codec, Measured, Narrow, blank, codec_for, from_message
+from gradclip.torch._sharded.messages import Gathered, Measured, Narrow, Summed, blank, from_message
 from gradclip.torch._sharded.route import Reduction, route
 from gradclip.torch._sharded.shards import Shards
 from gradclip.torch._sharded.units import CutUnits
@@ -30,6 +32,7 @@ class Signal(enum.IntEnum):
 
 
 _SIGNALS = len(Signal)
+_Codec = Summed | Gathered
 
 
 class Split(NamedTuple):
@@ -52,8 +55,7 @@ class ShardedGradients(Backend):
         if engine == "auto" and split is not None and not split.eager:
             engine = "foreach"
         self._shards, self._engine, self._split = shards, engine, split
-        self._labels: Sequence[int] | None = None
-        self._split_ranks = frozenset() if split is None else split.reduction.axis.ranks
+        self._sharing: Sequence[int] | None = None
         self._open()
         self.xp = self.local.xp
         self._orders: Sequence[float] = (2.0,)
@@ -62,10 +64,12 @@ class ShardedGradients(Backend):
 
     # Measuring
 
-    def measure(self, orders: Sequence[float], **signals: Array) -> list[Measured]:
+    def measure(
+        self, orders: Sequence[float], signals: dict[Signal, Array] | None = None
+    ) -> list[Measured]:
         if self._kept is None or orders != self._orders:
-            self._orders = orders
-            self._kept = self._exchange(self._measure_locally(orders), signals)
+            self._orders, present = orders, [grad is not None for grad in self._shards.grads]
+            self._kept = self._exchange(self._measure_locally(), self._route(), present, signals)
         return self._kept
 
     def total(self, order: float) -> tuple[Array, Array]:
@@ -74,19 +78,19 @@ class ShardedGradients(Backend):
         if len(reductions) != 1:
             return self.measure(self._orders)[0][1:]
         xp, (reduction,) = self.xp, reductions
-        ((each, total, multiplier),) = self._measure_locally(self._orders)
+        ((each, total, multiplier),) = self._measure_locally()
         if False in reduction.counted:
             each = _counted(each, xp.flags(reduction.counted))
             narrow = isinstance(self._codec(), Narrow)
             total = torch.linalg.vector_norm(each) if narrow else xp.norm(each, order)
         each = np.array([total]) if xp.eager else total.view(1)
         alone = Reduction(reduction.axis, [True], None)
-        return self._send([(each, total, multiplier)], {}, [alone], [])[0][1:]
+        return self._exchange([(each, total, multiplier)], [alone], [], None)[0][1:]
 
     def anywhere(self, changed: Array) -> Array:
         """Whether a write changed an element on any rank. The new norms share the collective."""
         self._kept = None
-        self.measure(self._orders, changed=changed)
+        self.measure(self._orders, {Signal.CHANGED: changed})
         return self.heard(Signal.CHANGED)
 
     def heard(self, signal: Signal) -> Array:
@@ -108,74 +112,55 @@ class ShardedGradients(Backend):
         if self._shards.fault is not None:
             raise self._shards.fault
 
-    def _measure_locally(self, orders: Sequence[float]) -> Sequence[Measured]:
+    def _measure_locally(self) -> Sequence[Measured]:
         if self._split is None and any(x.elsewhere for x in set(self._shards.layouts)):
-            self._shards.fault = ValueError(_ELSEWHERE)
-        return self.local.measure(orders)
+            self._shards.fault = ValueError(
+                "This rank holds a DTensor whose mesh leaves it out, so its norm would miss that "
+                "tensor. Nothing was clipped. Pass split_over= to Clipper or attach, with a group "
+                "across the meshes."
+            )
+        return self.local.measure(self._orders)
 
-    def _codec(self) -> Codec:
-        return codec_for(self.xp, self._orders, lambda: (self._split or self).wide)
+    def _codec(self) -> _Codec:
+        xp = self.xp
+        if tuple(self._orders) != (2,):
+            return Gathered(xp, self._orders)
+        narrow = not xp.eager and xp.dtype is torch.float64 and not (self._split or self).wide
+        return Narrow(xp) if narrow else Summed(xp)
 
     def _route(self) -> list[Reduction]:
-        return route(tuple(self._shards.layouts), self._split_ranks)
+        split = frozenset() if self._split is None else self._split.reduction.axis.ranks
+        return route(tuple(self._shards.layouts), split)
 
-    def _exchange(self, found: Sequence[Measured], signals: dict[str, Array]) -> list[Measured]:
-        present = [grad is not None for grad in self._shards.grads]
-        return self._send(found, signals, self._route(), present)
-
-    def _send(
+    def _exchange(
         self,
         found: Sequence[Measured],
-        signals: dict[str, Array],
         reductions: list[Reduction],
         present: list[bool],
+        signals: dict[Signal, Array] | None,
     ) -> list[Measured]:
         xp, codec = self.xp, self._codec()
+        signals = (signals or {}) | {Signal.FAILED: self._shards.fault is not None}
         with np.errstate(all="ignore"), torch.no_grad():
-            message = self._compose(codec, found, present, signals)
+            message = _compose(xp, codec, found, present, signals)
             for reduction in reductions:
                 message = _reduce(codec, message, reduction)
             if self._split is not None:
                 message = _reduce_split(codec, message, self._split)
-            self._marks = from_message(xp, message[-1])
-            if isinstance(codec, Narrow):  # a signal's NaN, from `_compose`, reaches the total
-                self.check()
-                return [(x[:-_SIGNALS], *rest) for x, *rest in codec.decode(message[:-1])]
-            reduced = codec.decode(message[:-1, :-_SIGNALS])
+            self._marks, reduced = from_message(xp, message[-1]), codec.decode(message[:-1])
         self.check()
-        if xp.eager:
-            if self.heard(Signal.FAILED):
-                raise RuntimeError(_FAILED_ELSEWHERE)
-            return reduced
-        # A device cannot raise without a sync, so the step reads as not finite instead.
-        void = self.heard(Signal.FAILED) | self.heard(Signal.REGROUPED)
-        return [
-            (each, xp.where(void, math.nan, total), multiplier)
-            for each, total, multiplier in reduced
-        ]
-
-    def _compose(
-        self, codec: Codec, found: Sequence[Measured], present: list[bool], signals: dict[str, Any]
-    ) -> Tensor:
-        xp, count = self.xp, len(found[0][0])
-        message = blank(xp, codec.rows + 1, count + _SIGNALS)
-        cells = from_message(xp, message)
-        for k, row in enumerate([*codec.encode(found), xp.flags(present) if present else 0.0]):
-            if not (isinstance(row, float) and row == 0):
-                _put(cells[k, :count], row)
-        for name, value in {**signals, "failed": self._shards.fault is not None}.items():
-            if value is not False:
-                at = count + Signal[name.upper()]
-                _put(cells[-1, at : at + 1], value)
-                if name in ("failed", "regrouped"):
-                    _put(cells[1, at : at + 1], math.nan)
-        return message
+        if xp.eager and self.heard(Signal.FAILED):
+            raise RuntimeError(
+                "Another rank could not measure its gradients, and has raised an error that says "
+                "why. Nothing was clipped."
+            )
+        return [(each[:-_SIGNALS], total, multiplier) for each, total, multiplier in reduced]
 
     # Writing
 
     def scale(self, first: Array, second: Array) -> None:
-        if self._labels is not None:
-            self.local.share_factors(self._own_items(self._labels))
+        if self._sharing is not None:
+            self.local.share_factors(self._own_items(self._sharing))
         self.local.scale(self._own(first), self._own(second))
         self._wrote()
 
@@ -184,8 +169,8 @@ class ShardedGradients(Backend):
             self._wrote()
         return done
 
-    def share_factors(self, labels: Sequence[int]) -> None:
-        self._labels = labels
+    def share_factors(self, marks: Sequence[int]) -> None:
+        self._sharing = marks
 
     def device_norm(self, total: Tensor, multiplier: Array) -> Tensor:
         dtype = torch.float64 if self.wide else torch.float32
@@ -235,13 +220,15 @@ class ShardedGradients(Backend):
         if grads and all(grad is None for grad in grads):  # get the engine that other ranks get
             param = self._shards.owners[0]
             grads = [torch.empty(0, dtype=torch.float32, device=param.device), *grads[1:]]
-        self._owners = _Owners(grads)
+        # These stand in for the parameters, and take the gradients that an engine replaces.
+        self._owners = defaultdict[int, Any](SimpleNamespace)
         return open_gradients(grads, self._owners, self._engine)  # type: ignore[arg-type]
 
     def _wrote(self) -> None:
         self._kept = None
-        for position, copy in self._owners.replaced():
-            self._shards.replace(position, copy)
+        while self._owners:
+            position, owner = self._owners.popitem()
+            self._shards.replace(position, owner.grad)
 
     def _own(self, factor: Array) -> Array:
         if self._split is None or not getattr(factor, "ndim", 0):
@@ -256,14 +243,24 @@ class ShardedGradients(Backend):
         return [items[i] for i in self._split.reduction.positions or ()]
 
 
-_ELSEWHERE = (
-    "This rank holds a DTensor whose mesh leaves it out, so its norm would miss that tensor. "
-    "Nothing was clipped. Pass split_over= to Clipper or attach, with a group across the meshes."
-)
-_FAILED_ELSEWHERE = (
-    "Another rank could not measure its gradients, and has raised an error that says why. "
-    "Nothing was clipped."
-)
+def _compose(
+    xp: Any, codec: _Codec, found: Sequence[Measured], present: list[bool], signals: dict[Any, Any]
+) -> Tensor:
+    """A column for each tensor, and then one for each signal."""
+    count = len(found[0][0])
+    message = blank(xp, codec.rows + 1, count + _SIGNALS)
+    cells = from_message(xp, message)
+    for k, row in enumerate([*codec.encode(found), xp.flags(present) if present else 0.0]):
+        if not (isinstance(row, float) and row == 0):
+            _put(cells[k, :count], row)
+    for signal, value in signals.items():
+        if value is not False:
+            column = cells[:, count + signal : count + signal + 1]
+            _put(column[-1], value)
+            if signal in (Signal.FAILED, Signal.REGROUPED):
+                # A device cannot raise without a sync, so its total reads as NaN instead.
+                _put(column[0], math.nan)
+    return message
 
 
 def _put(cells: Any, value: Array) -> None:
@@ -275,7 +272,7 @@ def _put(cells: Any, value: Array) -> None:
         cells.fill_(value)  # assigning a number would wait for the device
 
 
-def _reduce(codec: Codec, message: Tensor, reduction: Reduction) -> Tensor:
+def _reduce(codec: _Codec, message: Tensor, reduction: Reduction) -> Tensor:
     if reduction.positions is None:
         return codec.reduce(_own_share(message, reduction), reduction.axis)
     width = message.shape[1]
@@ -284,7 +281,7 @@ def _reduce(codec: Codec, message: Tensor, reduction: Reduction) -> Tensor:
     return message.index_copy_(1, columns, codec.reduce(part, reduction.axis))
 
 
-def _reduce_split(codec: Codec, message: Tensor, split: Split) -> Tensor:
+def _reduce_split(codec: _Codec, message: Tensor, split: Split) -> Tensor:
     whole = message.new_zeros(len(message), split.length + _SIGNALS)
     if split.reduction.positions is None:  # it has regrouped, and so has only that to say
         whole[:, -_SIGNALS:] = message[:, -_SIGNALS:]
@@ -307,28 +304,6 @@ def _own_share(message: Tensor, reduction: Reduction) -> Tensor:
 def _counted(norms: Array, counted: Array) -> Array:
     """A replica that another rank speaks for adds nothing, unless it holds NaN or inf."""
     return norms * (counted | (norms == math.inf))
-
-
-class _Owners:
-    """Stands in for the parameters, so that an engine has somewhere to put a replaced gradient."""
-
-    def __init__(self, grads: Sequence[Any]) -> None:
-        self._grads = list(grads)
-        self._made: dict[int, Tensor] = {}
-
-    def __len__(self) -> int:
-        return len(self._grads)
-
-    def __getitem__(self, position: int) -> Tensor | None:
-        if self._grads[position] is not None and position not in self._made:
-            self._made[position] = self._grads[position].detach()
-        return self._made.get(position)
-
-    def replaced(self) -> Iterator[tuple[int, Tensor]]:
-        for position, owner in self._made.items():
-            if owner.grad is not None:
-                yield position, owner.grad
-                owner.grad = None
 
 
 class _LateMarks:

@@ -5,7 +5,7 @@ afterwards if they were on any rank.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -106,22 +106,13 @@ class Gathered:
         found = []
         for k, p in enumerate(self._orders):
             norms, multipliers = rows[2 * k], rows[2 * k + 1].clamp(min=1)
-            total, multiplier = _join(_padded(norms), _padded(multipliers), p)
+            total, multiplier = _join(norms, multipliers, p)
             each, total, multiplier = (
                 from_message(self._xp, x)
                 for x in (norms * (multipliers / multiplier), total, multiplier)
             )
             found.append((each, total, multiplier))
         return found
-
-
-Codec = Summed | Gathered
-
-
-def codec_for(xp: Any, orders: Sequence[float], wide: Callable[[], bool]) -> Codec:
-    if tuple(orders) != (2,):
-        return Gathered(xp, orders)
-    return Summed(xp) if xp.eager or xp.dtype is not torch.float64 or wide() else Narrow(xp)
 
 
 def blank(xp: Any, rows: int, columns: int) -> Tensor:
@@ -140,10 +131,6 @@ def from_message(xp: Namespace, tensor: Tensor) -> Array:
 def _all_middling(xp: Namespace, norms: Array) -> bool:
     ends = norms.min(initial=1.0, where=norms > 0), norms.max(initial=1.0)
     return all(xp.rescaler(float(end)) == 1 and end == end for end in ends)
-
-
-def _padded(row: Tensor) -> Tensor:
-    return row if len(row) else row.new_zeros(1)
 
 
 def _join(norms: Tensor, multipliers: Tensor, p: float) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ that needs ranks which may not be clipping.
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,15 +17,14 @@ from gradclip.torch._device.namespace import namespace_of
 from gradclip.torch._sharded.layouts import Axis, Layout, axis_of
 
 
-class Reduction:
+class Reduction(NamedTuple):
     """One collective."""
 
-    def __init__(self, axis: Axis, counted: list[bool], positions: list[int] | None) -> None:
-        self.axis = axis
-        self.counted = counted
-        """For each tensor that takes part, whether this rank's share of it is added."""
-        self.positions = positions
-        """Those that take part. `None` is all."""
+    axis: Axis
+    counted: list[bool]
+    """For each tensor that takes part, whether this rank's share of it is added."""
+    positions: list[int] | None
+    """Those that take part. `None` is all."""
 
     def mask(self, extra: int, device: torch.device) -> Tensor:
         """`counted`, and then `extra` columns that always count."""
@@ -35,7 +35,7 @@ class Reduction:
 
 
 @functools.lru_cache(maxsize=64)
-def route(layouts: tuple[Layout, ...], split: frozenset[int] = frozenset()) -> list[Reduction]:
+def route(layouts: tuple[Layout, ...], split: frozenset[int]) -> list[Reduction]:
     """The reductions after which every tensor's norm is whole, on each rank that holds some of it.
 
     `split` has the ranks that hold other parameters. A mesh that takes in several of them says

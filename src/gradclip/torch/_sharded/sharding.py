@@ -77,7 +77,8 @@ class Sharding:
             split = split._replace(reduction=Reduction(split.reduction.axis, [], None))
         backend = ShardedGradients(shards, engine, split)
         overflowed = isinstance(found_inf, Tensor) and found_inf.reshape(()) != 0  # else a Python 0
-        backend.measure(ledger.plan.orders, overflowed=overflowed, regrouped=regrouped)
+        signals = {Signal.OVERFLOWED: overflowed, Signal.REGROUPED: regrouped}
+        backend.measure(ledger.plan.orders, signals)
         if regrouped and not backend.xp.eager:
             raise RuntimeError(
                 "This rank's parameters have changed, which the other ranks of split_over= cannot "

@@ -16,19 +16,23 @@ class Shards:
     """A position for each parameter, but a flat one of FSDP1 gives one to each that it joins.
 
     What only this rank can see to be wrong is kept in `fault`, to be raised after the collective.
-    Without `params`, `grads` are any tensors, and are only measured.
+    Without `params`, `grads` are any tensors, and are only measured. With `layouts`, they are this
+    rank's parts already, in buffers that `.grad` does not point to.
     """
 
-    def __init__(self, params: Sequence[Any] | None, grads: Sequence[Any]) -> None:
+    def __init__(
+        self, params: Sequence[Any] | None, grads: Sequence[Any], layouts: Sequence[Layout] = ()
+    ) -> None:
         self.owners: list[Any] = []
         self.grads: list[Tensor | None] = []
         self.layouts: list[Layout] = []
         self.members: dict[int, fsdp1.Member] = {}
         self.fault: Exception | None = None
-        self._joined: set[int] = set()
+        self._in_buffers: set[int] = set(range(len(layouts)))
         self._partial: dict[int, Any] = {}
         owners = grads if params is None else params
-        if self._take_alike(owners, grads):
+        if found := (grads, layouts) if layouts else _all_alike(grads):
+            self.owners, self.grads, self.layouts = map(list, (owners, *found))
             return
         for param, grad in zip(owners, grads, strict=True):
             if isinstance(param, DTensor):
@@ -43,7 +47,7 @@ class Shards:
     def weight(self, position: int) -> Tensor:
         """The weights that go with `grads[position]`."""
         param: Any = self.owners[position]
-        if position in self._joined:
+        if position in self._in_buffers:
             member = self.members[position]
             return param.detach().narrow(0, member.offset, member.length)
         grad: Any = param.grad
@@ -60,21 +64,11 @@ class Shards:
     def replace(self, position: int, local: Tensor) -> None:
         """Put in place a copy that an engine made of a gradient which it could not write to."""
         param, old = self.owners[position], self.grads[position]
-        if old is not None and position in self._joined:
+        if old is not None and position in self._in_buffers:
             old.copy_(local)
             return
         self.grads[position] = local
         param.grad = _like(param.grad, local) if isinstance(param, DTensor) else local
-
-    def _take_alike(self, params: Sequence[Any], grads: Sequence[Any]) -> bool:
-        """The usual case, in a third of the time: DTensors only, with nothing odd about any."""
-        if set(map(type, grads)) != {DTensor}:
-            return False
-        layouts, local = layouts_of(grads), [grad._local_tensor for grad in grads]
-        if set(map(type, local)) != {Tensor} or any(x.partial or x.elsewhere for x in set(layouts)):
-            return False
-        self.owners, self.grads, self.layouts = list(params), local, layouts
-        return True
 
     def _add(self, param: Any, grad: Tensor | None, layout: Layout) -> None:
         self.owners.append(param)
@@ -94,11 +88,16 @@ class Shards:
                 "sharded. Use fully_shard (FSDP2) over the same mesh."
             )
         if grad is not None and grad.shape != (flattened.length,):
-            grad, self.fault = None, RuntimeError(_UNSHARDED)
+            grad = None
+            self.fault = RuntimeError(
+                "FSDP1 has not reduced and sharded these gradients, as inside no_sync() or "
+                "summon_full_params(). Nothing was clipped. Clip outside those, after the last "
+                "backward."
+            )
         for member in flattened.members:
             self.members[len(self.grads)], part = member, grad
             if flattened.joined:
-                self._joined.add(len(self.grads))
+                self._in_buffers.add(len(self.grads))
                 part = None if grad is None else grad.narrow(0, member.offset, member.length)
             self._add(param, part, flattened.layout)
 
@@ -122,10 +121,13 @@ class Shards:
                     self.owners[i].grad = grad
 
 
-_UNSHARDED = (
-    "FSDP1 has not reduced and sharded these gradients, as inside no_sync() or "
-    "summon_full_params(). Nothing was clipped. Clip outside those, after the last backward."
-)
+def _all_alike(grads: Sequence[Any]) -> tuple[list[Tensor], list[Layout]] | None:
+    """The usual case, in a third of the time: DTensors only, with nothing odd about any."""
+    if set(map(type, grads)) != {DTensor}:
+        return None
+    local, layouts = [grad._local_tensor for grad in grads], layouts_of(grads)
+    odd = set(map(type, local)) != {Tensor} or any(x.partial or x.elsewhere for x in set(layouts))
+    return None if odd else (local, layouts)
 
 
 def _like(grad: Any, local: Tensor) -> Any:

@@ -6,6 +6,7 @@ one piece needs nothing more. The parts of any other are summed over the groups 
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from gradclip._core.backend import Units
 from gradclip._rules.namespace import Array
+from gradclip.torch._device.traits import upload
 from gradclip.torch._engines import open_gradients
 from gradclip.torch._sharded.fsdp1 import Member
 from gradclip.torch._sharded.layouts import Axis
@@ -35,15 +37,15 @@ class _Piece(NamedTuple):
         return shard if self.rows is None else shard[self.rows].view(self.shape)
 
 
+@dataclass
 class _Shared:
     """The units that the same groups cut, laid end to end."""
 
-    def __init__(self) -> None:
-        self.length = 0
-        self.parts: list[tuple[int, int]] = []
-        """Where this rank's parts are, among all that it measures, as (first, count)."""
-        self.slots: list[tuple[int, int]] = []
-        """The units that they are parts of, likewise."""
+    length: int = 0
+    parts: list[range] = field(default_factory=list)
+    """Where this rank's parts are, among all that it measures."""
+    slots: list[range] = field(default_factory=list)
+    """The units that they are parts of."""
 
 
 class CutUnits:
@@ -60,23 +62,21 @@ class CutUnits:
         self._local = open_gradients(self._grads, self._weights, engine) if self._grads else None
 
     def measure(self) -> Measured:
-        xp = self._xp
         if self._local is None:
-            grads = weights = from_message(xp, blank(xp, 1, 0)[0])
-            multiplier = 1.0
+            none = from_message(self._xp, blank(self._xp, 1, 0)[0])
+            found = none, none, 1.0
         else:
-            grads, weights, multiplier = self._local.measure_units(self._units)
+            found = self._local.measure_units(self._units)
         for axes, shared in self._shared.items():
-            grads, weights, multiplier = self._make_whole(axes, shared, grads, weights, multiplier)
-        return grads, weights, multiplier
+            found = self._make_whole(axes, shared, found)
+        return found
 
     def scale(self, first: Array, second: Array) -> None:
         if self._local is None:
             return
         self._local.scale_units(self._units, first, second)
-        for (position, piece), grad, weight in zip(
-            self._pieces, self._grads, self._weights, strict=True
-        ):
+        for k, (position, piece) in enumerate(self._pieces):
+            grad, weight = self._grads[k], self._weights[k]
             if weight.grad is None or self._shards.grads[position] is None:
                 continue
             if piece.rows is None:
@@ -101,38 +101,32 @@ class CutUnits:
             grad = weight.new_zeros(()).expand_as(weight)  # other ranks need these weights
         shared = self._shared.setdefault(cutting, _Shared()) if cutting else _Shared()
         for piece in pieces:
-            shared.parts.append((self._count, piece.length))
-            shared.slots.append((shared.length + piece.first, piece.length))
+            first = shared.length + piece.first
+            shared.parts.append(range(self._count, self._count + piece.length))
+            shared.slots.append(range(first, first + piece.length))
             self._count += piece.length
             self._pieces.append((position, piece))
             self._grads.append(piece.of(grad))
             self._weights.append(piece.of(weight))
         shared.length += length
 
-    def _make_whole(
-        self,
-        axes: tuple[Axis, ...],
-        shared: _Shared,
-        grads: Array,
-        weights: Array,
-        multiplier: Array,
-    ) -> Measured:
-        xp, codec = self._xp, Summed(self._xp)
+    def _make_whole(self, axes: tuple[Axis, ...], shared: _Shared, found: Measured) -> Measured:
+        xp, codec, (grads, weights, multiplier) = self._xp, Summed(self._xp), found
         message = blank(xp, 2 * codec.rows, shared.length)
         parts, slots = (_indices(x, message.device) for x in (shared.parts, shared.slots))
         squares = [
             *codec.squares(self._take(grads, parts), multiplier),
             *codec.squares(self._take(weights, parts), 1.0),
         ]
-        for row, found in zip(message, squares, strict=True):
-            if not isinstance(found, float):  # which is 0 throughout
-                row.index_add_(0, slots, _tensor(found))
+        for row, terms in zip(message, squares, strict=True):
+            if not isinstance(terms, float):  # which is 0 throughout
+                row.index_add_(0, slots, _tensor(terms))
         for axis in axes:
             message = codec.reduce(message, axis)
-        (whole, whole_multiplier), (sizes, size_unit) = map(codec.roots, message.split(codec.rows))
+        (whole, whole_multiplier), (sizes, multiple) = map(codec.roots, message.split(codec.rows))
         larger = xp.maximum(multiplier, whole_multiplier)
         grads, whole = grads * (multiplier / larger), whole * (whole_multiplier / larger)
-        for norms, sums in ((grads, whole), (weights, xp.minimum(sizes * size_unit, xp.huge))):
+        for norms, sums in ((grads, whole), (weights, xp.minimum(sizes * multiple, xp.huge))):
             _tensor(norms).index_copy_(0, parts, _tensor(sums).index_select(0, slots))
         return grads, weights, larger
 
@@ -144,13 +138,10 @@ def _tensor(vector: Array) -> Tensor:
     return vector if isinstance(vector, Tensor) else torch.from_numpy(vector)
 
 
-def _indices(runs: list[tuple[int, int]], device: torch.device) -> Tensor:
-    """Each (first, count) spelled out. There may be millions, so not in a Python list."""
-    spelled = [np.arange(first, first + count, dtype=np.int64) for first, count in runs or [(0, 0)]]
-    indices = torch.from_numpy(np.concatenate(spelled))
-    return (indices.pin_memory() if device.type == "cuda" else indices).to(
-        device, non_blocking=True
-    )
+def _indices(runs: list[range], device: torch.device) -> Tensor:
+    """The runs spelled out. There may be millions of units, so not in a Python list."""
+    spelled = [np.arange(run.start, run.stop) for run in runs or [range(0)]]
+    return upload(np.concatenate(spelled), torch.int64, device)
 
 
 def _of_shard(

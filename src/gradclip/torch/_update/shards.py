@@ -38,13 +38,13 @@ class WeightShards:
 
     def reduce(self, found: Sequence[Sizes]) -> tuple[Namespace, Sizes]:
         """Each group's three norms travel as gradients of one element, laid out as the group is."""
-        numbers, here = Shards([], []), namespace_of(self._device)
+        here, norms, layouts = namespace_of(self._device), [], []
         for layout, sizes in zip(self._by_layout, found, strict=True):
-            for norm in (sizes.weights, sizes.root_count, sizes.update * sizes.multiplier):
-                numbers._add(here.array(norm), here.array(norm), layout)
-        backend = ShardedGradients(
-            numbers, self._engine, self._split and self._tripled(self._split)
-        )
+            norms += [sizes.weights, sizes.root_count, sizes.update * sizes.multiplier]
+            layouts += [layout] * 3
+        numbers = Shards(None, list(map(here.array, norms)), layouts)
+        split = self._split and self._tripled(self._split)
+        backend = ShardedGradients(numbers, self._engine, split)
         xp, ((each, _, multiplier),) = backend.xp, backend.measure([2.0])
         weights, root_count, update = (xp.norm(each[k::3]) for k in range(3))
         return xp, Sizes(weights * multiplier, root_count * multiplier, update, multiplier)
