@@ -56,7 +56,8 @@ def test_clipping_or_looking_by_hand(stage, more):
         lambda: ours.inspect(engine.optimizer),
         lambda: attach(sgd(model), []),
         lambda: ours.PerExample(model, 1.0).backward(model.head.bias.float() * 2),
-        *([early.clip, lambda: ours.explain(lambda: 0, model)] if stage else []),
+        early.clip,
+        *([lambda: ours.explain(lambda: 0, model)] if stage else []),
     ]
     if stage < 3:  # ZeRO 3 leaves its optimizer's groups empty between steps
         routes.append(lambda: ours.clip_grad_norm_(engine.optimizer.param_groups, 1))
@@ -67,11 +68,15 @@ def test_clipping_or_looking_by_hand(stage, more):
 
 @pytest.mark.parametrize("more", [AUTOCAST, {"managed_gradient_accumulation": False}], ids=str)
 def test_by_hand_where_gradients_are_scaled_or_unreduced_without_zero(more):
-    engine = engine_for(0, **more)
-    with refused():
-        Clipper(engine, [])
-    with refused():
-        ours.clip_grad_norm_(engine.parameters(), 1)
+    early = Clipper(model := Net(), [])
+    model(own_batch(0)).backward()
+    routes = [early.clip, lambda: Clipper(model, []), lambda: ours.clip_grad_norm_(model, 1)]
+    for route in routes:
+        route()
+    engine = start(model, sgd(model), 0, **more)
+    for route in [*routes, lambda: Clipper(engine, [])]:
+        with refused():
+            route()
 
 
 def test_by_hand_is_right_without_zero():
@@ -94,10 +99,13 @@ def test_another_model_beside_an_engine_is_clipped():
     assert ours.clip_grad_norm_(other.parameters(), 2).item() == pytest.approx(1)
 
 
-@pytest.mark.parametrize("stage", STAGES)
-def test_an_optimizer_that_was_attached_first(stage):
+@pytest.mark.parametrize("stage, steps", [*((stage, 0) for stage in STAGES), (0, 1)])
+def test_an_optimizer_that_was_attached_first(stage, steps):
     optimizer = sgd(model := Net())
     attach(optimizer, gradclip.GlobalNorm(1), model=model)
+    for step in range(steps):
+        model(own_batch(step)).backward()
+        optimizer.step()
     engine = start(model, optimizer, stage)
     before = weights_of(model)
     with refused("already attached.*detach"):

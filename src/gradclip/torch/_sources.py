@@ -13,7 +13,7 @@ from gradclip._kernels import runtime
 from gradclip._rules.checks import warn
 from gradclip._rules.namespace import HOST
 from gradclip._rules.selection import Entry, Held, parts
-from gradclip.torch._deepspeed import refuse_inner_optimizer
+from gradclip.torch._deepspeed import refuse_inner_optimizer, with_engines
 from gradclip.torch._engines import checked_engine, open_gradients
 from gradclip.torch._idle import IdleCount
 from gradclip.torch._names import (
@@ -59,7 +59,7 @@ class Source:
 
     def follow(self, ledger: Ledger) -> None:
         """Bind again if the parameters have changed."""
-        current, seen = self._current(), self._seen
+        current, seen = with_engines(self._current()), self._seen
         if seen is None or len(seen) != len(current) or any(map(operator.is_not, seen, current)):
             self.bind(ledger)
             self._seen = list(current)

@@ -4,12 +4,11 @@ source   this rank's part of each gradient      checks   what is refused, and th
 hook     the engine's step, the fold, the skip
 """
 
+import functools
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
-
-from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from gradclip.torch._introspect import instances
 
@@ -19,9 +18,7 @@ REMEDY = (
 )
 _MARKS = frozenset({"ds_id", "_hp_mapping"})  # what ZeRO sets on the parameters that it shards
 
-# The dtype of each parameter that no engine hid, since a search takes 0.1 s. An engine that takes
-# it later is noticed if it marks it or makes it float16.
-_cleared = WeakIdKeyDictionary()
+_hidden_by: "weakref.WeakKeyDictionary[Any, set[int]]" = weakref.WeakKeyDictionary()
 
 
 def is_engine(thing: Any) -> bool:
@@ -32,16 +29,19 @@ def engine_of(optimizer: Any, model: Any = None) -> Any:
     """The engine that `optimizer` is, or whose parameter groups it has. Otherwise `None`."""
     if is_engine(optimizer):
         return optimizer
-    if not _has_started():
-        return None
     groups = _groups(optimizer)
     engines = [model] if is_engine(model) else _engines()
     return next((x for x in engines if groups and _groups(x.basic_optimizer) == groups), None)
 
 
+def with_engines(params: Sequence[Any]) -> Sequence[Any]:
+    """`params`, and a token for each engine, since a new one may have taken them over."""
+    return [*params, *map(weakref.ref, _engines())] if _has_started() else params
+
+
 def refuse_inner_optimizer(optimizer: Any) -> None:
     """Raise if an engine steps this optimizer, on its shards and after a clip of its own."""
-    if _has_started() and any(_groups(x.basic_optimizer) & _groups(optimizer) for x in _engines()):
+    if any(_groups(x.basic_optimizer) & _groups(optimizer) for x in _engines()):
         raise ValueError(
             f"A DeepSpeed engine has taken over this {type(optimizer).__name__}, which no longer "
             f"sees the whole gradients. If it was attached first, detach() it. {REMEDY}"
@@ -52,16 +52,12 @@ def refuse_hidden_gradients(params: Sequence[Any]) -> None:
     """Raise if an engine shards the gradients of these parameters, or keeps them scaled."""
     if not _has_started():
         return
-    params = [param for param in params if isinstance(param, Tensor)]
-    new = [param for param in params if _cleared.get(param) != param.dtype]
-    marked = any(_MARKS & vars(param).keys() for param in params)
-    if marked or (new and not _hidden().isdisjoint(map(id, new))):
+    marked = any(_MARKS & getattr(param, "__dict__", {}).keys() for param in params)
+    if marked or not all(_hidden(engine).isdisjoint(map(id, params)) for engine in _engines()):
         raise ValueError(
             "gradclip cannot use .grad of these parameters: under DeepSpeed it holds one rank's "
             f"part of the gradients, a scaled copy or nothing, so the norm would be wrong. {REMEDY}"
         )
-    for param in new:
-        _cleared[param] = param.dtype
 
 
 def _has_started() -> bool:
@@ -71,24 +67,38 @@ def _has_started() -> bool:
 
 
 def _engines() -> list[Any]:
-    found = instances(sys.modules["deepspeed"].DeepSpeedEngine)
+    found = _tracked(sys.modules["deepspeed"].DeepSpeedEngine) if _has_started() else ()
     return [x for x in found if "module" in vars(x) and "_destroyed" not in vars(x)]
+
+
+@functools.cache
+def _tracked(kind: Any) -> "weakref.WeakSet[Any]":
+    """The live instances. A search is too slow for each step, so the constructor adds new ones."""
+    found, construct = weakref.WeakSet(instances(kind)), kind.__init__
+
+    @functools.wraps(construct)
+    def tracking(self: Any, *args: Any, **kwargs: Any) -> None:
+        found.add(self)
+        construct(self, *args, **kwargs)
+
+    kind.__init__ = tracking
+    return found
 
 
 def _groups(optimizer: Any) -> set[int]:
     return set(map(id, getattr(optimizer, "param_groups", ())))
 
 
-def _hidden() -> set[int]:
-    found: set[int] = set()
-    for engine in _engines():
+def _hidden(engine: Any) -> set[int]:
+    """The id of each parameter whose `.grad` this engine makes useless."""
+    if engine not in _hidden_by:
         own = set(map(id, engine.module.parameters()))
-        groups = getattr(engine.basic_optimizer, "param_groups", ())
+        found = own if engine.zero_optimization() or _misleads_without_zero(engine) else set()
         if engine.optimizer is not engine.basic_optimizer:  # it steps master copies
+            groups = getattr(engine.basic_optimizer, "param_groups", ())
             found |= {id(param) for group in groups for param in group["params"]} - own
-        if engine.zero_optimization() or _misleads_without_zero(engine):
-            found |= own
-    return found
+        _hidden_by[engine] = found
+    return _hidden_by[engine]
 
 
 def _misleads_without_zero(engine: Any) -> bool:

@@ -4,6 +4,7 @@ Its parameters are plain tensors with a mark, and do not point to the wrapper th
 process group. So the wrappers are looked for among all objects, once, when a mark is first seen.
 """
 
+import functools
 import gc
 import sys
 import weakref
@@ -45,6 +46,9 @@ class Flattened(NamedTuple):
     """Whether it is a flat parameter, which is so without `use_orig_params`."""
 
 
+OVER_DTENSORS = Layout()
+"""Stands for FSDP1 over tensor parallelism, which is refused."""
+
 _known: WeakIdKeyDictionary = WeakIdKeyDictionary()
 _wrappers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _references_seen = -1
@@ -56,9 +60,8 @@ def flattened(param: Tensor) -> Flattened | None:
     for thaw in (False, True):
         if param not in _known:
             _find_wrappers(thaw)
-            for wrapper in list(_wrappers):
-                if handle := _handle(wrapper):
-                    _learn(wrapper, handle)
+            for wrapper in filter(_handle, list(_wrappers)):
+                _learn(wrapper)
     if param not in _known:
         raise ValueError(
             "A parameter was flattened by FSDP1, but no FullyShardedDataParallel module holds it "
@@ -114,10 +117,13 @@ def _handle(wrapper: Any) -> Any:
     return vars(wrapper).get("_handle")
 
 
-def _learn(wrapper: Any, handle: Any) -> None:
-    flat, layout = handle.flat_param, _layout(wrapper, handle)
+def _learn(wrapper: Any) -> None:
+    handle = _handle(wrapper)
+    flat, layout = handle.flat_param, PLAIN
     if any(extension is not None for extension in flat._param_extensions):
         layout = OVER_DTENSORS
+    elif handle.uses_sharded_strategy:
+        layout = _layout(handle.process_group, vars(wrapper).get("_inter_node_pg"))
     members = list(_members(flat))
     if flat._params is None:
         _known[flat] = Flattened(layout, tuple(members), flat._sharded_size.numel(), True)
@@ -127,24 +133,16 @@ def _learn(wrapper: Any, handle: Any) -> None:
         _known[param] = None if layout is PLAIN else shard
 
 
-OVER_DTENSORS = Layout()
-"""Stands for FSDP1 over tensor parallelism, which is refused."""
-
-_layouts: dict[tuple[Any, ...], Layout] = {}
-
-
-def _layout(wrapper: Any, handle: Any) -> Layout:
-    if not handle.uses_sharded_strategy:
-        return PLAIN
-    groups = handle.process_group, vars(wrapper).get("_inter_node_pg")
-    if groups not in _layouts:
-        pairs = [(axis_of(g), cut) for g, cut in zip(groups, (0, None), strict=True) if g]
-        axes, cuts = zip(*pairs, strict=True)
-        ranks = frozenset().union(*(axis.ranks for axis in axes))
-        if len(axes) == 2 and len(axes[0].ranks) * len(axes[1].ranks) == dist.get_world_size():
-            ranks = frozenset(range(dist.get_world_size()))
-        _layouts[groups] = Layout(axes, cuts, ranks)
-    return _layouts[groups]
+@functools.cache
+def _layout(shards: Any, replicas: Any) -> Layout:
+    """From the group that holds the shards, and under hybrid sharding that of their replicas."""
+    own = axis_of(shards)
+    if replicas is None:
+        return Layout((own,), (0,), own.ranks)
+    other, world = axis_of(replicas), dist.get_world_size()
+    is_all = len(own.ranks) * len(other.ranks) == world
+    ranks = frozenset(range(world)) if is_all else own.ranks | other.ranks
+    return Layout((own, other), (0, None), ranks)
 
 
 def _members(flat: Any) -> Iterator[Member]:
