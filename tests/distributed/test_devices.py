@@ -12,7 +12,7 @@ import torch.distributed as dist
 from parallel import assert_same_everywhere, collectives, fields, local, sharded
 from torch.distributed.tensor import Replicate
 
-from gradclip import GlobalNorm, NonFiniteGradientError
+from gradclip import GlobalNorm, NonFiniteGradientError, UpdateNorm
 from gradclip.torch import Clipper, attach, clip_grad_norm_, get_total_norm
 from gradclip.torch._device.traits import TRAITS
 from gradclip.torch._device.transfer import Transfer
@@ -81,6 +81,19 @@ def test_max_skips_raises_at_the_same_step_however_late_the_numbers_are(resumed)
             if resumed and step == 4:
                 clipper.load_state_dict(clipper.state_dict())
         with pytest.raises(NonFiniteGradientError, match=r"Step 6 .* makes 4"):
+            optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:Step . has NaN")
+@pytest.mark.parametrize("fused", [False, True])
+def test_so_it_does_for_updates_that_are_undone(fused):
+    optimizer = torch.optim.SGD([plain([1e10])], lr=1e30, fused=fused)
+    attach(optimizer, UpdateNorm(), engine="foreach", max_skips=3)
+    with mock.patch.object(Transfer, "has_arrived", lambda _: dist.get_rank() == 0):
+        optimizer.step()
+        optimizer.state_dict()  # which reads what has come so far
+        optimizer.step()
+        with pytest.raises(NonFiniteGradientError, match=r"Step 2 .* makes 3 undone"):
             optimizer.step()
 
 

@@ -207,6 +207,25 @@ def test_an_update_that_is_not_finite_is_undone(engine, ratio):
 
 
 @each_engine
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.filterwarnings("ignore:Step . has NaN")
+def test_max_skips_ends_a_run_whose_updates_are_all_undone(engine, fused):
+    weight = nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.SGD([weight], lr=1e30, fused=fused)
+    attach(optimizer, UpdateNorm(), max_skips=3, engine=engine)
+
+    def step(grad):
+        weight.grad = torch.tensor([grad])
+        optimizer.step()
+
+    for grad in (1e30, 1e30, 1.0, 1e30, math.nan, 1e30):  # only an update that is kept starts anew
+        step(grad)
+    with pytest.raises(gradclip.NonFiniteGradientError, match=r"Step 6 .* makes 3 undone in a row"):
+        step(1e30)
+    assert weight.item() == pytest.approx(0.99)
+
+
+@each_engine
 @pytest.mark.parametrize(
     ("dtype", "weight", "grad"),
     [(torch.float32, 1e-20, 3e38), (torch.float64, 1e-200, 1e200), (torch.float64, 1e200, 1e250)],

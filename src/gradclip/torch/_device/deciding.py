@@ -63,8 +63,7 @@ def decide_without_waiting(
 ) -> tuple[Scale | None, Tensor]:
     """Take the step into the state. Return what remains to be applied, and whether to skip."""
     xp, plan = backend.xp, ledger.plan
-    captured = is_capturing(xp.device)
-    if captured:
+    if is_capturing(xp.device):
         _prepare_capture(ledger, backlog, xp)
     backlog.settle(wait=False)
     limits, scale = _limits(ledger, xp), _scalar(xp, loss_scale)
@@ -79,14 +78,12 @@ def decide_without_waiting(
     overflowed: Array = False
     if isinstance(found_inf, Tensor):  # a scaler that saw no gradient leaves a Python 0
         overflowed = found_inf.to(xp.device).reshape(()) != 0
-    report = LateReport(plan.context, present, step, overflowed)
+    report = LateReport(ledger, present, step, overflowed)
     _overwrite(ledger.state, step.state, overflowed)
 
     if ledger.steps is not None:
         ledger.steps += 1
-    if not captured and report.transfer.has_values():
-        report.transfer.send()
-        report.follow(ledger.report)
+    if report.transfer.is_sent:
         backlog.reports.append(report)
     ledger.begin(report)
     return step.scale, step.skipped if overflowed is False else step.skipped | overflowed

@@ -35,23 +35,29 @@ class Transfer:
         parts = [move(x, device).reshape(-1).view(torch.uint8) for x in tensors.values()]
         self._bytes = torch.cat(parts) if parts else torch.empty(0, dtype=torch.uint8, device="cpu")
         self._arrival: torch.Event | None = None
+        self._read: list[Array] | None = None
+        self.is_sent = False
 
     def has_values(self) -> bool:
         return has_values(self._bytes)
 
-    def send(self) -> None:
-        """Start the copy to the host."""
+    def send(self) -> "Transfer":
+        """Start the copy to the host, unless the values are fake, or each replay will make them."""
         device = self._bytes.device
-        if device.type != "cpu":
+        self.is_sent = self.has_values() and not is_capturing(device)
+        if self.is_sent and device.type != "cpu":
             self._bytes = self._bytes.to("cpu", non_blocking=True)
             self._arrival = torch.Event(device)
             self._arrival.record(torch.accelerator.current_stream(device))
+        return self
 
     def has_arrived(self) -> bool:
         return self._arrival is None or self._arrival.query()
 
     def open(self) -> list[Array]:
         """Wait, and return Python numbers and NumPy vectors."""
+        if self._read is not None:
+            return self._read
         if not self.has_values():
             raise RuntimeError(
                 "These gradients are meta or fake tensors, so there are no values to read. Only "
@@ -64,7 +70,15 @@ class Transfer:
             read = np.frombuffer(data, form, shape.numel(), start)
             found[key] = read.astype(float) if shape else read.item()
             start += read.nbytes
-        return [value if key is None else found[key] for key, value in self._values]
+        values = [value if key is None else found[key] for key, value in self._values]
+        if self.is_sent:
+            self._read, self._arrival = values, None
+            del self._bytes  # pinned memory is scarce, and users keep Reports
+        return values
+
+    def __getitem__(self, index: int) -> Array:
+        """So it can stand for the core's `Update` in a Report."""
+        return self.open()[index]
 
 
 def _unwrapped(tensor: Tensor) -> Array:
@@ -80,24 +94,16 @@ class LateReport(Report):
     Report before it. One made in a CUDA graph shows the latest replay.
     """
 
-    def __init__(self, context: Context, present: Any, step: Unread, overflowed: Array) -> None:
-        device = step.skipped.device
-        self.transfer = Transfer([*step.numbers, overflowed], device)
-        self._xp, self._own = HOST, (context, step.outcome, present)
-        self._captured = is_capturing(device)
+    def __init__(self, ledger: Ledger, present: Any, step: Unread, overflowed: Array) -> None:
+        self.transfer = Transfer([*step.numbers, overflowed], step.skipped.device).send()
+        self._xp, self._own = HOST, (ledger.plan.context, step.outcome, present)
         self.may_overflow, self.overflowed = overflowed is not False, False
         self.void = False  # it overflowed, and so did every step before it
-        self._before: Report | None = None
+        self._before = ledger.report if self.may_overflow and self.transfer.is_sent else None
         self._read: tuple[Context, Outcome, Any] | None = None
 
-    def follow(self, before: Report | None) -> None:
-        self._before = before if self.may_overflow else None
-
-    def has_arrived(self) -> bool:
-        return self._read is not None or self.transfer.has_arrived()
-
     def fetch(self) -> tuple[Context, Outcome, Any]:
-        if self._read is None or self._captured:
+        if self._read is None or not self.transfer.is_sent:
             *numbers, self.overflowed = self.transfer.open()
             (context, outcome, present), before = self._own, self._before
             self._read = context, outcome(numbers), present
@@ -106,8 +112,6 @@ class LateReport(Report):
                 self._update = before._updated()
             self.void = self.overflowed and getattr(before, "void", before is None)
             self._before = None
-            if not self._captured:
-                del self.transfer  # pinned memory is scarce, and users keep Reports
         return self._read
 
     def _updated(self) -> Any:
@@ -121,26 +125,6 @@ class LateReport(Report):
     _context = property(lambda self: self.fetch()[0])
     _outcome = property(lambda self: self.fetch()[1], _amend)
     _present = property(lambda self: self.fetch()[2])
-
-
-class LateUpdate:
-    """The core's `Update`, on its way. Reading a field waits for it."""
-
-    def __init__(self, update: Sequence[Array]) -> None:
-        device = update[0].device
-        self._transfer: Any = Transfer(update, device)
-        self._captured, self._read = is_capturing(device), None
-        if not self._captured and self._transfer.has_values():
-            self._transfer.send()
-
-    def has_arrived(self) -> bool:
-        return self._read is not None or self._transfer.has_arrived()
-
-    def __getitem__(self, field: int) -> Array:
-        read = self._read or self._transfer.open()
-        if not self._captured:
-            self._read, self._transfer = read, None
-        return read[field]
 
 
 class Backlog:
@@ -157,13 +141,16 @@ class Backlog:
         """How many of the ledger's steps may yet turn out to be a loss scaler's overflows."""
         return sum(getattr(report, "may_overflow", False) for report in self.reports)
 
-    def settle(self, *, wait: bool) -> None:
-        """Announce the steps whose numbers have arrived, or all."""
+    def settle(self, *, wait: bool, undone: int = 0) -> None:
+        """Announce the steps whose numbers have arrived, or all.
+
+        `undone` is how many updates in a row `UpdateNorm` is known to have undone.
+        """
         ledger, counted = self._ledger, []
         # Even asking whether an earlier step's numbers have arrived would spoil a capture.
         if not self.reports or (not wait and is_capturing(getattr(ledger.xp, "device", _CUDA))):
             return
-        wait = wait or self._may_raise()
+        wait = wait or self._may_raise(max(ledger.nonfinite_in_a_row, undone))
         while self.reports and (wait or _has_arrived(self.reports[0])):
             report = self.reports.popleft()
             if not (isinstance(report, LateReport) and report.fetch() and report.overflowed):
@@ -174,9 +161,9 @@ class Backlog:
             ledger.report = None
         ledger.announce(*counted)
 
-    def _may_raise(self) -> bool:
+    def _may_raise(self, known: int) -> bool:
         """Numbers reach each rank at its own time, so all wait where `max_skips` may be reached."""
-        most, known = self._ledger.guard.max_skips, self._ledger.nonfinite_in_a_row
+        most = self._ledger.guard.max_skips
         return most is not None and known + len(self.reports) >= most and is_distributed()
 
     def _close(self) -> None:
@@ -189,5 +176,5 @@ class Backlog:
 
 
 def _has_arrived(report: Report) -> bool:
-    parts = report, getattr(report, "_update", None)
-    return all(part.has_arrived() for part in parts if isinstance(part, (LateReport, LateUpdate)))
+    parts = getattr(report, "transfer", None), getattr(report, "_update", None)
+    return all(part.has_arrived() for part in parts if isinstance(part, Transfer))

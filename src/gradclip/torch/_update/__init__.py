@@ -18,10 +18,33 @@ from gradclip._rules.norms import Scale
 from gradclip._rules.selection import select
 from gradclip._rules.update import Sizes, UpdateNorm
 from gradclip.torch._device.traits import is_wrapper
-from gradclip.torch._device.transfer import Backlog, LateReport, LateUpdate
+from gradclip.torch._device.transfer import Backlog, LateReport, Transfer
 from gradclip.torch._sharded.layouts import local_of
 from gradclip.torch._sources import Source
 from gradclip.torch._update.copies import copy_of
+
+
+class _Undone:
+    """A listener that ends a run whose updates are all undone, as `max_skips` does one that skips.
+
+    That is what becomes of a run once the optimizer's own state holds NaN.
+    """
+
+    def __init__(self, most: int | None) -> None:
+        self.in_a_row, self._most = 0, most
+
+    def __call__(self, report: Report) -> None:
+        update = Update(*report._updated() or ())
+        if update.undone:
+            self.in_a_row += 1
+            if self._most is not None and self.in_a_row >= self._most:
+                raise report._error(
+                    f"Step {report.step} has NaN or inf in its update. That makes {self.in_a_row} "
+                    f"undone in a row, and max_skips={self._most}: the run is not training. Check "
+                    "the optimizer's state, and the learning rate."
+                )
+        elif update.ratio:  # a skipped step has none, and shows nothing of that state
+            self.in_a_row = 0
 
 
 class UpdateLimit:
@@ -34,6 +57,8 @@ class UpdateLimit:
         self._copies: list[Any] | None = None
         self._pending: tuple[Report, Any] | None = None  # with the ratio of its step
         self._select()
+        self._undone = _Undone(ledger.guard.max_skips if ledger.guard.nonfinite == "skip" else None)
+        ledger.listeners.append(self._undone)
 
     def begin(self) -> None:
         """Copy the weights, unless this step has."""
@@ -100,27 +125,23 @@ class UpdateLimit:
         source, (params, selected) = self._source, self._selection
         trained = [p if on else None for p, on in zip(params, self._trained, strict=True)]
         if source._sharding is None:
-            return [
-                [p for p, on in zip(trained, selected, strict=True) if on and p is not None]
-            ], None
+            return [[p for p in compress(trained, selected) if p is not None]], None
         from gradclip.torch._update.shards import WeightShards
 
         shards = WeightShards(params, trained, source._sharding._split, source._engine)
         return shards.groups(selected), shards
 
     def _announce(self, report: Report, update: Update) -> None:
-        ledger = self._ledger
-        late = LateUpdate(update) if isinstance(update.ratio, Tensor) else None
-        report._update = late or update
-        if isinstance(report, LateReport):  # the backlog has it already
-            ledger.backlog.settle(wait=False)
-        elif late is None:
+        ledger, is_late = self._ledger, isinstance(update.ratio, Tensor)
+        report._update = Transfer(update, update.ratio.device).send() if is_late else update
+        if is_late or isinstance(report, LateReport):
+            backlog = ledger.backlog or Backlog(ledger, self)
+            if not isinstance(report, LateReport):  # which the backlog has already
+                backlog.reports.append(report)
+            backlog.settle(wait=False, undone=self._undone.in_a_row)
+        else:
             ledger.catch_up()
             ledger.announce(report)
-        else:
-            backlog = ledger.backlog or Backlog(ledger, self)
-            backlog.reports.append(report)
-            backlog.settle(wait=False)
 
 
 def _is_trained(param: Tensor) -> bool:
