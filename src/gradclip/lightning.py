@@ -5,6 +5,7 @@ import importlib.util
 import os
 import warnings
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 from gradclip._core import state as states
@@ -40,6 +41,7 @@ from gradclip.torch import inspect
 from gradclip.torch._callback import Attacher
 from gradclip.torch._deepspeed import is_engine
 from gradclip.torch._names import module_entries
+from gradclip.torch._optimizers import parameters_of
 
 
 class ClipCallback(Attacher, *_CALLBACKS):  # type: ignore[misc]
@@ -73,7 +75,8 @@ class ClipCallback(Attacher, *_CALLBACKS):  # type: ignore[misc]
     ) -> None:
         rules = _rejoined(rules)
         super().__init__(rules, nonfinite, max_skips, log, log_every, engine, split_over, explain)
-        self._index = None if optimizer is None else checks.whole(_INDEX, optimizer, 0)
+        name = "optimizer, an index into what configure_optimizers() returns,"
+        self._index = None if optimizer is None else checks.whole(name, optimizer, 0)
         self._loaded: dict[str, Any] | None = None
         self._by_hand = False  # whether `_loaded` came from the user, and not from a run
         self._stage: str | None = None
@@ -164,17 +167,10 @@ class ClipCallback(Attacher, *_CALLBACKS):  # type: ignore[misc]
 
     def _warn_of_wrong_optimizer(self, trainer: Any) -> None:
         entries = module_entries(trainer.model)
-        chosen = {
-            id(entry.owner)
-            for rule in self._rules
-            for entry, taken in zip(entries, select(entries, rule.only, rule.exclude), strict=True)
-            if taken
-        }
-        holders = [
-            index
-            for index, optimizer in enumerate(trainer.optimizers)
-            if any(id(p) in chosen for group in optimizer.param_groups for p in group["params"])
-        ]
+        selections = (compress(entries, select(entries, x.only, x.exclude)) for x in self._rules)
+        chosen = {id(entry.owner) for selection in selections for entry in selection}
+        owned = (map(id, parameters_of(optimizer)) for optimizer in trainer.optimizers)
+        holders = [index for index, own in enumerate(owned) if not chosen.isdisjoint(own)]
         if holders and self._index not in holders:
             warnings.warn(
                 f"ClipCallback(optimizer={self._index}) clips nothing, since its rules select only "
@@ -203,9 +199,6 @@ class ClipCallback(Attacher, *_CALLBACKS):  # type: ignore[misc]
         return optimizers[index or 0]
 
 
-_INDEX = "optimizer, an index into what configure_optimizers() returns,"
-
-
 def _rejoined(rules: Any) -> Any:
     """LightningCLI reads even a quoted "[GlobalNorm(1, p=1)]" as a list, cut at each comma."""
     texts = isinstance(rules, list) and all(isinstance(part, str) for part in rules)
@@ -221,9 +214,7 @@ def _refuse_other_clipping(trainer: Any, module: Any) -> None:
             f"Trainer(gradient_clip_val={limit!r}) would clip a second time beside ClipCallback. "
             f"Remove it, and put {rule}({limit!r}) first in the callback's rules."
         )
-    definers = [
-        kind for kind in type(module).__mro__ if "configure_gradient_clipping" in vars(kind)
-    ]
+    definers = [x for x in type(module).__mro__ if "configure_gradient_clipping" in vars(x)]
     if len(definers) > 1 and module.automatic_optimization:
         warnings.warn(
             f"{definers[0].__name__}.configure_gradient_clipping() runs before ClipCallback, so "

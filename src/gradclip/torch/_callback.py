@@ -38,10 +38,9 @@ class Attacher:
             "log": log,
             "log_every": log_every,
             "engine": checked_engine(engine),
+            "split_over": split_over,
             "explain": checked_option(explain, split_over),
         }
-        if split_over is not None:
-            self._options["split_over"] = split_over
         self._forget()
 
     @property

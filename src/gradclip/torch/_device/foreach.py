@@ -28,7 +28,7 @@ _MOST_PLAIN_ORDER = 6  # up to here, float64 holds the power of every float32
 
 class ForeachGradients(Backend):
     _minds_signs = True
-    _labels: Sequence[int] | None = None
+    _marks: Sequence[int] | None = None
 
     def __init__(self, grads: Sequence[Tensor | None], params: Sequence[Tensor] | None) -> None:
         self._groups = Groups(grads, params, self._minds_signs)
@@ -93,9 +93,8 @@ class ForeachGradients(Backend):
         for i, tensor in zip(group.positions, group.tensors, strict=True):
             into = moduli if grads[i].is_complex() else real
             into.positions.append(i)
-            into.tensors.append(
-                tensor if into is real else torch.hypot(*tensor.to(wide).unbind(-1))
-            )
+            read = tensor if into is real else torch.hypot(*tensor.to(wide).unbind(-1))
+            into.tensors.append(read)
         return [part for part in (real, moduli) if part.tensors] if moduli.tensors else [group]
 
     def _vector(self, groups: list[Group], norms: list[Sequence[Tensor]]) -> Tensor:
@@ -121,20 +120,20 @@ class ForeachGradients(Backend):
 
     # Writing
 
-    def share_factors(self, labels: Sequence[int]) -> None:
-        self._labels = labels
+    def share_factors(self, marks: Sequence[int]) -> None:
+        self._marks = marks
 
     def scale(self, first: Array, second: Array) -> None:
-        labels = self._labels if isinstance(first, Tensor) and first.ndim else None
-        write = _scaling(first, second) if labels is None else lambda i: labels[i] or None
-        if write is _nothing:
+        if isinstance(first, float) and first == second == 1:
             return
+        marks = self._marks if isinstance(first, Tensor) and first.ndim else None
+        write = _scaling(first, second) if marks is None else lambda i: marks[i] or None
         with torch.no_grad():
             for group in self._groups.for_writing(write, linear=True):
-                if labels is None:
+                if marks is None:
                     self._scale(group, first, second)
                     continue
-                for part in group.split(labels.__getitem__):
+                for part in group.split(marks.__getitem__):
                     self._scale(part, *(x.select(0, part.positions[0]) for x in (first, second)))
             self._groups.commit()
 
@@ -265,15 +264,11 @@ def _relative_norms(group: Group, p: float, divisors: Sequence[Tensor]) -> list[
     ]
 
 
-def _nothing(_: int) -> None:
-    return None
-
-
 def _scaling(first: Array, second: Array) -> Write | None:
+    if not getattr(first, "ndim", 0):
+        return None
     if isinstance(first, Tensor):
-        return (lambda i: i) if first.ndim else None
-    if np.ndim(first) == 0:
-        return _nothing if first == 1 and second == 1 else None
+        return lambda i: i
     pairs = list(zip(first.tolist(), np.broadcast_to(second, first.shape).tolist(), strict=True))
     return lambda i: None if pairs[i] == (1, 1) else pairs[i]
 
@@ -306,8 +301,6 @@ def _multiply(group: Group, factor: Tensor) -> None:
 
 def _multiply_from_host(group: Group, factor: "float | np.ndarray") -> None:
     factors = np.asarray(factor)[group.positions] if np.ndim(factor) else np.asarray(factor)
-    if not factors.ndim and factors == 1:
-        return
     small = (factors > 0) & (factors < _TINY32)
     if group.dtype is not torch.float64 and small.any():  # torch would round them to float32
         part = np.where(small, _TINY32, 1.0)

@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensor
 
 from gradclip._kernels import Span, runtime, sharing
 from gradclip.torch._device.traits import traits
-from gradclip.torch._sparse import SPARSE_LAYOUTS, Sparse
+from gradclip.torch._sparse import SPARSE_LAYOUTS, Sparse, private_copy
 
 Write = Callable[[int], Hashable | None]
 """Says what is to be done to a position: equal for equal writes, and `None` for none."""
@@ -94,14 +94,15 @@ class Groups:
                 return groups
             label = write
             return [x for g in groups for x in g.split(lambda i: label(i) is not None or None)]
-        write = write or _same_for_all
+        write = write or (lambda _: True)
         chosen = [i for g in self.for_reading() for i in g.positions if write(i) is not None]
         for i in self._odd.intersection(chosen):
-            if not _is_writable(self.grads[i]):
-                self._replace(i, _copy_of(self.grads[i]))
+            grad = self.grads[i]
+            if grad.layout is not torch.strided or grad.is_conj() or grad.is_neg():
+                self._replace(i, private_copy(grad))
         copies, twins = sharing.plan(_spans(self.grads, self._shared()), write)
         for i in copies:
-            self._replace(i, _copy_of(self.grads[i]))
+            self._replace(i, private_copy(self.grads[i]))
         once = sorted(set(chosen).difference(twins))
         return self._group(once, lambda i: self._writable(i, linear))
 
@@ -174,7 +175,7 @@ class Groups:
             copies = {i: self.grads[i].clone() for i in group.positions}
             self._copies.update(copies)
             tensors = [as_real(copy) for copy in copies.values()]
-            groups.append(Group(group.device, group.dtype, group.plain, group.positions, tensors))
+            groups.append(group._replace(tensors=tensors))
         self._read = None
         return groups
 
@@ -249,10 +250,6 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _same_for_all(_: int) -> bool:
-    return True
-
-
 def _is_simple(tensor: Tensor) -> bool:
     """Whether the elements fill a stretch of memory, in whatever order, and are what it holds."""
     if torch.compiler.is_compiling():
@@ -272,15 +269,6 @@ def _is_packed(tensor: Tensor) -> bool:
         or tensor.is_contiguous(memory_format=torch.channels_last)
         or tensor.is_contiguous(memory_format=torch.channels_last_3d)
     )
-
-
-def _is_writable(grad: Tensor) -> bool:
-    return grad.layout is torch.strided and not (grad.is_conj() or grad.is_neg())
-
-
-def _copy_of(grad: Tensor) -> Tensor:
-    with torch.inference_mode(grad.is_inference()):
-        return grad.detach().clone()
 
 
 def _stored(grad: Tensor) -> Tensor:

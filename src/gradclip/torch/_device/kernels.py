@@ -111,10 +111,8 @@ def _join(pairs, count, P: tl.constexpr, JOIN: tl.constexpr):
     peaks, sums = tl.zeros((JOIN,), tl.float64), tl.zeros((JOIN,), tl.float64)
     for start in range(0, count, JOIN):
         sizes, ratios = _get(pairs, start + lanes, count)
-        peaks, sums = (
-            tl.maximum(peaks, sizes),
-            sums + _power(sizes * ratios, 2 if P == 2 else 1, False),
-        )
+        peaks = tl.maximum(peaks, sizes)
+        sums += _power(sizes * ratios, 2 if P == 2 else 1, False)
     size, total = tl.max(peaks), tl.sum(sums)
 
     ratio = tl.full((), 1.0, tl.float64)
@@ -292,10 +290,8 @@ def walk_units(
     start = address.to(tl.pointer_type(DTYPE)) + group * width * length
     number = tl.load(row + 1) + group * width + unit
     if norms is None:
-        a, b = (
-            tl.load(first + number, unit < width, 1.0),
-            tl.load(second + number, unit < width, 1.0),
-        )
+        a = tl.load(first + number, unit < width, 1.0)
+        b = tl.load(second + number, unit < width, 1.0)
         changes = (a != 1) | (b != 1)
         low, high = _narrowed(a, b, DTYPE)
         for done in range(0, tl.where(tl.max(changes.to(tl.int32)) > 0, length, 0), step):

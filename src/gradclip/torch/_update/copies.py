@@ -10,6 +10,7 @@ from torch.autograd.graph import increment_version
 from gradclip._kernels import runtime
 from gradclip._rules.namespace import HOST, Array
 from gradclip._rules.norms import Scale
+from gradclip.torch._device.namespace import namespace_of
 from gradclip.torch._device.traits import move
 from gradclip.torch._engines import open_gradients
 from gradclip.torch._native import CpuGradients, try_native
@@ -66,7 +67,7 @@ class TensorCopy:
     """As `NativeCopy`, on any device. It reads no value, and makes no launch for each tensor."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
-        self.xp: Any = open_gradients(weights[:1], None, "foreach").xp
+        self.xp = namespace_of(weights[0].device if weights else torch.device("cpu"))
         self._blocks = [_joined(pieces) for pieces in _blocks(weights)]
         self.norm = self._norm(iter(self._blocks))
 
