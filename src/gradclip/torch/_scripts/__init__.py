@@ -4,5 +4,6 @@
     history    what they did to each gradient             guarding   attaches each optimizer
     verdict    what that adds up to, in words             own_clips  replaces the script's clips
 
-`replacing` serves both: it swaps functions, and finds the model of an optimizer.
+Both use `replacing` to swap functions, `finding` for the script's model, wrappers and lines, and
+`sizes` to measure.
 """

@@ -15,17 +15,20 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradclip._rules.checks import warn
 from gradclip._rules.text import Rules
 from gradclip.torch import _attach
-from gradclip.torch._attach.methods import outside_compiler
 from gradclip.torch._deepspeed import refuse_inner_optimizer
 from gradclip.torch._introspect import instances
-from gradclip.torch._optimizers import _members, parameters_of
+from gradclip.torch._optimizers import parameters_of
 from gradclip.torch._per_example.clipping import PerExample
+from gradclip.torch._scripts.finding import Models, family_of
 from gradclip.torch._scripts.own_clips import Earlier, OwnClips, mark_of, restore
-from gradclip.torch._scripts.replacing import Models, Replacements
+from gradclip.torch._scripts.replacing import Replacements
 from gradclip.torch._step import Step
 
-# One NaN reward spoils each of the 320 steps that PPO takes on a rollout, and the next is sound.
+# One NaN reward spoils each of the 320 steps that PPO takes on a rollout, and the next is finite.
 _MAX_SKIPS = 1000
+
+_Obstacle = ValueError | str | None
+"""Why an optimizer is not guarded: an error for its step, or a warning, which may be empty."""
 
 _active: "list[Patch]" = []
 
@@ -41,10 +44,8 @@ class Patch:
             )
         self._rules, self._log, self._explain = [] if rules is None else rules, log, explain
         self._numbers, self._models = itertools.count(), Models()
-        self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet(instances(Optimizer))
-        self._waiting: weakref.WeakSet[Optimizer] = weakref.WeakSet(self._known)
-        self._unguarded: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
-        self._misfits: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
+        self._waiting: weakref.WeakSet[Optimizer] = weakref.WeakSet(instances(Optimizer))
+        self._settled: weakref.WeakKeyDictionary[Optimizer, _Obstacle] = weakref.WeakKeyDictionary()
         self._steps: weakref.WeakSet[Any] = weakref.WeakSet()  # of the clippers that it made
         self._losses: list[Any] = []
         self._scaled: tuple[int, Any] = (0, None)  # the id of a scaled loss, and that loss
@@ -60,10 +61,9 @@ class Patch:
         replace.attribute(torch.amp.GradScaler, "scale", self._scale)
         replace.attribute(Optimizer, "zero_grad", self._zero_grad)
         replace.attribute(nn.Module, "zero_grad", self._zero_grad)
-        self._hooks = [register_optimizer_step_pre_hook(outside_compiler(self._before_step))]
+        replace.hook(register_optimizer_step_pre_hook, self._before_step)
         if explain:  # it has to see the forward pass of the first step too
-            hook = outside_compiler(self._before_forward)
-            self._hooks.append(nn.modules.module.register_module_forward_pre_hook(hook))
+            replace.hook(nn.modules.module.register_module_forward_pre_hook, self._before_forward)
         _active.append(self)
 
     def __call__(self) -> None:
@@ -71,8 +71,6 @@ class Patch:
         if self in _active:
             _active.remove(self)
             self._replace.undo()
-            for hook in self._hooks:
-                hook.remove()
             for step in list(self._steps):
                 step.clipper.detach()
 
@@ -85,8 +83,7 @@ class Patch:
     # Finding optimizers
 
     def _new_optimizer(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._known:
-            self._known.add(optimizer)
+        if optimizer not in self._settled:
             self._waiting.add(optimizer)
 
     def _before_forward(self, module: nn.Module, _: Any) -> None:
@@ -94,52 +91,53 @@ class Patch:
             self._adopt_holders(module.parameters())
 
     def _adopt_holders(self, params: Iterable[Tensor]) -> None:
-        wanted = set(map(id, params)) if self._waiting else set()
-        for optimizer in list(self._waiting) if wanted else ():
-            if optimizer in self._waiting and not wanted.isdisjoint(
-                map(id, parameters_of(optimizer))
-            ):
-                self._adopt(optimizer)
+        if self._waiting:
+            wanted = set(map(id, params))
+            for optimizer in list(self._waiting):
+                if not wanted.isdisjoint(map(id, parameters_of(optimizer))):
+                    self._adopt(optimizer)
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        self._new_optimizer(optimizer)
-        if optimizer in self._waiting:
-            self._adopt(optimizer)
-        if optimizer in self._misfits:
-            raise ValueError(self._misfits[optimizer])
-        if optimizer in self._unguarded:
+        if isinstance(obstacle := self._adopt(optimizer), ValueError):
+            raise ValueError(*obstacle.args)
+        if obstacle is not None:
             self._own_clips.mark(parameters_of(optimizer), guarded=False)
-            if reason := self._unguarded[optimizer]:
-                self._unguarded[optimizer] = ""
-                warn(f"gradclip leaves a {type(optimizer).__name__} as it is, unguarded. {reason}")
+        if obstacle:
+            self._settled[optimizer] = ""
+            warn(f"gradclip leaves a {type(optimizer).__name__} as it is, unguarded. {obstacle}")
 
-    def _adopt(self, optimizer: Optimizer) -> None:
-        family = _family(optimizer)
-        self._known.update(family)
+    def _adopt(self, optimizer: Optimizer) -> _Obstacle:
+        if optimizer not in self._settled:
+            family = family_of(optimizer)
+            self._settle(family, "")
+            if not _attached_to(family):
+                self._settle(family, self._try_to_guard(family[0], optimizer))
+        return self._settled[optimizer]
+
+    def _settle(self, family: list[Optimizer], obstacle: _Obstacle) -> None:
         self._waiting.difference_update(family)
-        if _attached_to(family):
-            self._unguarded.update(dict.fromkeys(family, ""))
-            return
+        self._settled.update(dict.fromkeys(family, obstacle))
+
+    def _try_to_guard(self, outermost: Optimizer, optimizer: Optimizer) -> _Obstacle:
         try:
             refuse_inner_optimizer(optimizer)  # attaching would turn DeepSpeed's own clip off
-            self._guard(family[0])
-        except (TypeError, ValueError) as error:
             try:
-                refuse_inner_optimizer(optimizer)
-                self._attach(family[0], []).detach()
-            except (TypeError, ValueError) as refusal:
-                self._unguarded.update(dict.fromkeys(family, str(refusal)))
-            else:  # it is the rules that do not fit, which matters only if this optimizer steps
-                self._misfits.update(dict.fromkeys(family, str(error)))
+                self._guard(outermost)
+            except (TypeError, ValueError) as error:
+                self._attach(outermost, []).detach()  # this raises unless only the rules are unfit
+                return ValueError(str(error))  # which matters only if this optimizer steps
+        except (TypeError, ValueError) as refusal:
+            return str(refusal)
+        return None
 
     def _guard(self, optimizer: Optimizer) -> None:
         params = parameters_of(optimizer)
-        options: dict[str, Any] = {"model": self._models.owner(params), "log": self._log}
-        options["max_skips"] = _MAX_SKIPS
+        model = self._models.owner(params)
+        attach = functools.partial(self._attach, model=model, log=self._log, max_skips=_MAX_SKIPS)
         try:
-            clipper = self._attach(optimizer, self._rules, explain=self._explain, **options)
+            clipper = attach(optimizer, self._rules, explain=self._explain)
         except ValueError as error:
-            clipper = self._attach(optimizer, self._rules, **options)
+            clipper = attach(optimizer, self._rules)
             warn(f"gradclip cannot explain the steps of this {type(optimizer).__name__}. {error}")
         handed: dict[int | None, Earlier] = {}  # a GPU's Reports come some steps late
         ledger, listener = clipper._ledger, functools.partial(restore, handed)
@@ -154,14 +152,12 @@ class Patch:
     def _step_aside(self, attach: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """The script attaches an optimizer itself, maybe after it has taken steps."""
         if isinstance(optimizer, Optimizer):
-            family = _family(optimizer)
+            family = family_of(optimizer)
             for clipper in _attached_to(family):
                 if clipper._step in self._steps:
                     self._steps.remove(clipper._step)
                     clipper.detach()
-            self._known.update(family)
-            self._waiting.difference_update(family)
-            self._unguarded.update(dict.fromkeys(family, ""))
+            self._settle(family, "")
             self._own_clips.mark(parameters_of(optimizer), guarded=False)
         return attach(optimizer, *args, **kwargs)
 
@@ -187,11 +183,8 @@ class Patch:
             return backward(tensors, *args, **kwargs)
         if self._new_batch:
             self._losses, self._new_batch = [], False
-        if (
-            isinstance(tensors, Tensor)
-            and tensors.numel() == 1
-            and not hasattr(tensors, "placements")
-        ):
+        is_loss = isinstance(tensors, Tensor) and tensors.numel() == 1
+        if is_loss and not hasattr(tensors, "placements"):
             scaled, loss = self._scaled
             self._losses.append(_kept(loss if id(tensors) == scaled else tensors))
         waiting = [(p, mark_of(p)) for x in self._waiting or () for p in parameters_of(x)]
@@ -225,17 +218,6 @@ class Patch:
 def _kept(loss: Tensor) -> Any:
     """A number costs a tenth of a tensor, but on a GPU it would wait for the device."""
     return loss.item() if loss.is_cpu else loss.detach().reshape(())
-
-
-def _family(optimizer: Optimizer) -> list[Optimizer]:
-    """The outermost wrapper around an optimizer, and then all that this holds."""
-    everyone, chain = instances(Optimizer), [optimizer]
-    while outer := [x for x in everyone if x not in chain and chain[-1] in _members(x)]:
-        chain.append(outer[0])
-    family = chain[-1:]
-    for each in family:
-        family += [member for member in _members(each) if member not in family]
-    return family
 
 
 def _attached_to(family: list[Optimizer]) -> list[Any]:

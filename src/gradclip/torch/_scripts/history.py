@@ -6,53 +6,23 @@ zeroes gradients, assigns them, averages them, or clips them by hand.
 
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from gradclip.torch._engines import open_gradients
-from gradclip.torch._scripts.verdict import BEFORE_AVERAGE, OF_SHARD, Place, Site, Verdict
-from gradclip.torch._sharded import any_fsdp1_shard, is_distributed
+from gradclip._core.report import Report
+from gradclip.torch._optimizers import parameters_of
+from gradclip.torch._scripts.finding import Place
+from gradclip.torch._scripts.sizes import Size, is_sharded, number, sizes, total
+from gradclip.torch._scripts.verdict import BEFORE_AVERAGE, OF_SHARD, Site, Verdict
+from gradclip.torch._sharded import is_distributed
 
 _MEASURING = 1e6  # a limit from here up that never acts is there to get the norm
 _FAR_APART = 1000  # so is one that is this many times the limit of another clip
 _LEAST_LOSS_SCALE = 64  # a smaller divisor after the clip is taken for an average
-
-
-class Size(NamedTuple):
-    norm: float
-    largest: float
-
-
-_NOTHING = Size(0.0, 0.0)
-
-
-def sizes(tensors: Sequence[Tensor | None], order: float = 2.0) -> list[Size]:
-    """Of this rank's part of each tensor. NaN reads as inf, so that it compares equal."""
-    local = [getattr(x, "_local_tensor", x) for x in tensors]
-    local = [None if x is None or nn.parameter.is_lazy(x) or x.is_meta else x for x in local]
-    if all(x is None for x in local):
-        return [_NOTHING] * len(local)
-    measured = open_gradients(local, None).measure([order, math.inf])
-    columns = [[x * float(unit) for x in each.tolist()] for each, _, unit in measured]
-    return [Size(*(x if x == x else math.inf for x in row)) for row in zip(*columns, strict=True)]
-
-
-def total(parts: Iterable[Size]) -> Size:
-    norms, largest = zip(_NOTHING, *parts, strict=True)
-    return Size(math.hypot(*norms), max(largest))
-
-
-def is_sharded(params: Sequence[Any]) -> bool:
-    return is_distributed() and (any(map(is_split, params)) or any_fsdp1_shard(params))
-
-
-def is_split(tensor: Any) -> bool:
-    """Whether it is a DTensor of which this rank holds only a part."""
-    placements = enumerate(getattr(tensor, "placements", ()))
-    return any(not x.is_replicate() and tensor.device_mesh.size(i) > 1 for i, x in placements)
 
 
 @dataclass(eq=False)
@@ -81,7 +51,7 @@ class Clip:
 @dataclass(eq=False)
 class Gradient:
     param: Tensor
-    size: Size = _NOTHING
+    size: Size = field(default_factory=Size)
     seen: tuple[Any, int] | None = None  # a weak reference to the tensor, and its version
     fresh: bool = False  # no step has used it
     passes: set[int] = field(default_factory=set)  # the backward passes in it; none if assigned
@@ -91,11 +61,16 @@ class Gradient:
 class History:
     def __init__(self, verdict: Verdict) -> None:
         self._verdict = verdict
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._gradients: dict[int, Gradient] = {}
         self._recent: list[Clip] = []  # since the last step
         self._backward = Place()
         self._left = 0.0  # the norm that the script's last change by hand left
         self.reduced = 0  # elements that the script has sent to all_reduce since the last look
+        self.unaveraged: set[int] = set()  # the ids of parameters under DDP's no_sync
+
+    def trained(self) -> list[Tensor]:
+        return [param for optimizer in list(self.optimizers) for param in parameters_of(optimizer)]
 
     def follow(self, params: Iterable[Tensor]) -> list[Gradient]:
         known = self._gradients
@@ -129,7 +104,7 @@ class History:
             each.size, each.seen = size, None if grad is None else (weakref.ref(grad), now)
         return changed
 
-    def backward(self, number: int, place: Place, gradients: list[Gradient] | None = None) -> None:
+    def backward(self, count: int, place: Place, gradients: list[Gradient] | None = None) -> None:
         """Call after a backward pass, or from a hook inside it for the `gradients` done so far."""
         self._backward, self._recent = place, [clip for clip in self._recent if clip.gradients]
         for gradient, before in self.changes(gradients):
@@ -140,17 +115,58 @@ class History:
             self._settle(gradient)
             for clip in gradient.clips:
                 clip.intact = False
-                if number not in gradient.passes:
+                if count not in gradient.passes:
                     clip.faults["each-micro-batch"] = {}
                 elif is_distributed():  # a hook has clipped, and then DDP has averaged
                     clip.faults["local-norm"] = {"whose": BEFORE_AVERAGE}
             gradient.fresh = gradient.param.grad is not None
-            gradient.passes.add(number)
+            gradient.passes.add(count)
         hooked = [x for x in self._gradients.values() if _has_hooks(x.param)]
         if any(_is_round(size, 2, 2e-6) for x in hooked if not x.clips for size in x.size if size):
             self._verdict.clipped_unseen([x.param for x in hooked], "Hooks on the parameters clip.")
 
-    def clipped(self, clip: Clip, gradients: list[Gradient], idle: str | None = None) -> None:
+    def clipped(
+        self,
+        params: list[Tensor],
+        limit: Any,
+        kinds: list[str],
+        place: Place,
+        report: Report | None = None,
+        spent: bool = False,
+    ) -> Clip:
+        """Call after a clip, before anything else has looked at its gradients."""
+        gradients = self.follow(params)
+        before = [each.size for each in gradients]
+        self.changes(gradients)
+        after = [each.size for each in gradients]
+        if report is None:
+            norm, left, acted = total(before).norm, total(after).norm, before != after
+        else:
+            norm, left, acted = report.norm, report.norm_after, report.clipped
+        site, limit = self._verdict.site(place), None if limit is None else number(limit)
+        clip = Clip(site, frozenset(kinds), limit, norm, norm, acted)
+        if 0 < norm < math.inf and left == 0:
+            site.blame("zeroed", clip)
+        if not self.unaveraged.isdisjoint(map(id, params)):
+            clip.faults["local-norm"] = {"whose": BEFORE_AVERAGE}
+        site.spent |= spent and not clip.only_measures
+        self._add(clip, gradients, self._why_idle(gradients))
+        return clip
+
+    def _why_idle(self, gradients: list[Gradient]) -> str | None:
+        params = [each.param for each in gradients]
+        if not params:
+            return "empty"
+        if all(isinstance(param, nn.Parameter) and not param.requires_grad for param in params):
+            return "frozen"
+        if set(map(id, self.trained())).isdisjoint(map(id, params)):
+            bare = not any(x.requires_grad or isinstance(x, nn.Parameter) for x in params)
+            return "gradients" if bare else "unused"
+        if any(each.fresh for each in gradients):
+            return None
+        return "used" if any(each.size.norm for each in gradients) else "absent"
+
+    def _add(self, clip: Clip, gradients: list[Gradient], idle: str | None) -> None:
         """`idle` says why the clip has no effect, should it turn out to have none."""
         clip.gradients = [each for each in gradients if each.fresh]
         if not clip.only_measures and math.isfinite(clip.norm):
@@ -161,9 +177,7 @@ class History:
             gradient.clips.append(clip)
         self._recent.append(clip)
 
-    def unscaled(
-        self, gradients: Iterable[Gradient], scale: float, announced: bool = False
-    ) -> None:
+    def unscaled(self, gradients: list[Gradient], scale: float, announced: bool) -> None:
         """`announced` says that the script reads the scale, so its limit may allow for it."""
         for clip in _clips(gradients):
             if scale == 1 or clip.scale is not None:
@@ -273,7 +287,7 @@ class History:
         clip = Clip(site, frozenset([kind]), typed, size, before.norm, True, certain)
         if uniform and is_sharded([x.param for x in gradients]):
             clip.faults["local-norm"] = {"whose": OF_SHARD}
-        self.clipped(clip, gradients, idle if certain else None)
+        self._add(clip, gradients, idle if certain else None)
 
 
 def _clips(gradients: Iterable[Gradient]) -> list[Clip]:
@@ -298,10 +312,8 @@ def _has_hooks(param: Tensor) -> bool:
     return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
 
 
-def _is_round(number: float, digits: int = 2, tolerance: float = 2e-5) -> bool:
+def _is_round(value: float, digits: int = 2, tolerance: float = 2e-5) -> bool:
     """Whether a person might have typed it. Powers of two count, as loss scales are such."""
-    typed = (
-        float(f"{number:.{digits}g}"),
-        2.0 ** round(math.log2(number)) if 0 < number < math.inf else 0,
-    )
-    return any(math.isclose(number, x, rel_tol=tolerance) for x in typed)
+    power = 2.0 ** round(math.log2(value)) if 0 < value < math.inf else 0
+    typed = float(f"{value:.{digits}g}")
+    return any(math.isclose(value, x, rel_tol=tolerance) for x in (typed, power))

@@ -18,8 +18,8 @@ from gradclip._core.report import Report
 from gradclip._rules.namespace import HOST
 from gradclip.torch import _dropins
 from gradclip.torch._arguments import gather
-from gradclip.torch._scripts.history import is_sharded, sizes
 from gradclip.torch._scripts.replacing import FSDP1, Replacements
+from gradclip.torch._scripts.sizes import is_sharded, sizes
 
 
 class _Call(NamedTuple):

@@ -2,11 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+
+from gradclip.torch._names import module_entries
+from gradclip.torch._scripts.finding import Models, Place
 
 if TYPE_CHECKING:
     from gradclip.torch._scripts.history import Clip
@@ -62,13 +65,6 @@ _FAULTS = {
 }
 
 
-class Place(NamedTuple):
-    line: str | None = None
-    """The user's own, as "file:line"."""
-    library: str | None = None
-    """The line of a library that made the call for the user."""
-
-
 @dataclass(eq=False)
 class Site:
     """One place in the script that clips."""
@@ -114,8 +110,8 @@ class Site:
 
 
 class Verdict:
-    def __init__(self, names: Callable[[list[Tensor]], list[str]]) -> None:
-        self._names = names
+    def __init__(self) -> None:
+        self._names: dict[int, str] = {}  # kept, since a search for the model is slow
         self._sites: dict[tuple[Place, bool], Site] = {}
         self._covered: set[int] = set()
         self._left_out: dict[int, tuple[Tensor, float]] = {}
@@ -167,14 +163,14 @@ class Verdict:
 
     def findings(self, steps: int) -> dict[str, list[dict[str, Any]]]:
         faults = {site: list(self._faults(site)) for site in self._sites.values()}
-        sound = [site for site, found in faults.items() if site.calls and not found]
+        right = [site for site, found in faults.items() if site.calls and not found]
         found = [fault for each in faults.values() for fault in each]
         notes = [
-            site.entry("always-clipped", _always(site)) for site in sound if _is_always(site, steps)
+            site.entry("always-clipped", _always(site)) for site in right if _is_always(site, steps)
         ]
         if not any(fault["kind"] == "no-effect" for fault in found):
             notes += self._coverage()
-        clips = [site.entry(site.name, _seen(site)) for site in sound]
+        clips = [site.entry(site.name, _seen(site)) for site in right]
         clips += [_entry("clip", None, said) for said in self._unseen]
         return {"faults": [*found, *filter(None, [self._spoilt])], "notes": notes, "clips": clips}
 
@@ -208,8 +204,12 @@ class Verdict:
             yield _entry("never-clipped", None, message)
 
     def _listed(self, params: list[Tensor]) -> str:
-        more = len(params) - _NAMES_SHOWN
-        return ", ".join(self._names(params)[:_NAMES_SHOWN]) + f" and {more} more" * (more > 0)
+        if unknown := [param for param in params if id(param) not in self._names]:
+            self._names |= {id(x): f"a tensor of shape {tuple(x.shape)}" for x in unknown}
+            if (model := Models().owner(unknown)) is not None:
+                self._names |= {id(entry.owner): entry.name for entry in module_entries(model)}
+        shown, more = params[:_NAMES_SHOWN], len(params) - _NAMES_SHOWN
+        return ", ".join(self._names[id(x)] for x in shown) + f" and {more} more" * (more > 0)
 
 
 def _entry(kind: str, location: str | None, message: str) -> dict[str, Any]:
