@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 import warnings
+from unittest import mock
 
 import opacus
 import pytest
@@ -16,9 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from gradclip import GlobalNorm
-from gradclip.torch import PerExample, attach
+from gradclip.torch import PerExample, attach, explain
+from gradclip.torch._explain import rerun
 from gradclip.torch._per_example import gradients
-from gradclip.torch._per_example.ranking import example_norms
 
 pytestmark = pytest.mark.filterwarnings("ignore:PerExample has no fast form")
 
@@ -289,13 +290,17 @@ def test_it_leaves_the_random_state_and_can_be_pickled():
     assert per_example.backward(squares(model(x))).norms.equal(norms)
 
 
-def test_norms_alone_from_a_scalar_loss():
+def test_explain_gets_the_norms_alone_from_a_scalar_loss():
     model, x = mlp(), torch.randn(5, 3, 4)
-    loss = (model(x).flatten(0, 1) - 1).square().mean() + model[0].weight.square().sum()
-    norms = example_norms(model, [loss], None, 5)
+
+    def loss():
+        return (model(x).flatten(0, 1) - 1).square().mean() + model[0].weight.square().sum()
+
+    with mock.patch.object(rerun, "standing_out", wraps=rerun.standing_out) as ranked:
+        explain(loss, model)
+    norms = torch.from_numpy(ranked.call_args.args[0])
     torch.testing.assert_close(norms, clipped(alone(model, x))[0] / 5, rtol=1e-5, atol=0)
     assert model[0].weight.grad is None
-    loss.backward()
 
 
 @pytest.mark.parametrize("mode", ["hooks", "ghost"])

@@ -13,6 +13,5 @@ explanation   the verdict and its words
 
 from gradclip.torch._explain.recorder import Explain, Recorder, checked_option
 from gradclip.torch._explain.rerun import explain
-from gradclip.torch._explain.sandbox import is_rerunning
 
-__all__ = ["Explain", "Recorder", "checked_option", "explain", "is_rerunning"]
+__all__ = ["Explain", "Recorder", "checked_option", "explain"]

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from gradclip._core.spikes import SPIKE
 from gradclip.torch._dropins import get_total_norm
 from gradclip.torch._explain.batch import Batch
-from gradclip.torch._per_example.ranking import example_norms as per_example_norms
+from gradclip.torch._per_example.gradients import example_norms
 
 _SUSPECTS = 16
 _FAR = 10  # times the median. Healthy examples of a small regression often reach 5.
@@ -26,7 +26,7 @@ def gradients(outputs: list[Tensor], inputs: list[Tensor], seeds: Any) -> Sequen
     return torch.autograd.grad(outputs, inputs, seeds, retain_graph=True, allow_unused=True)
 
 
-def example_norms(
+def parts_of_gradient(
     batch: Batch, exits: dict[int, Tensor], outputs: Any, seeds: Any, grads: dict[Tensor, Tensor]
 ) -> np.ndarray | None:
     """The norm of each example's part of `grads`, which came of these outputs and seeds."""
@@ -39,7 +39,7 @@ def example_norms(
     losses = _by_example(batch, [(x, x * grad) for x, grad in direct])
     try:
         with _disable_current_modes():  # it has many small operations, and writes to nothing
-            return per_example_norms(list(grads), [losses], None, batch.size).numpy(force=True)
+            return example_norms(losses, list(grads)).numpy(force=True)
     except (RuntimeError, ValueError):  # the examples mix, as under batch normalisation
         pulls = _by_example(batch, [(x, grad.abs()) for x, grad in direct])
         return _one_by_one(losses, list(grads), pulls.argsort(descending=True).tolist())

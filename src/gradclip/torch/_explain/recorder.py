@@ -27,6 +27,7 @@ from gradclip.torch._explain.sandbox import check_model, conditions, is_rerunnin
 from gradclip.torch._explain.tracer import user_line, worst_in
 from gradclip.torch._introspect import callers
 from gradclip.torch._names import named_layers
+from gradclip.torch._optimizers import parameters_of
 from gradclip.torch._sharded import is_distributed
 
 Explain: TypeAlias = bool | str | os.PathLike[str]
@@ -164,7 +165,7 @@ class Recorder:
         self._ledger.first_listener = None
 
     def _params(self) -> list[Tensor]:
-        return [p for x in self._optimizer.param_groups for p in x["params"] if p.requires_grad]
+        return [param for param in parameters_of(self._optimizer) if param.requires_grad]
 
     def _before(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
         if self._open and self._open[0][0] is layer:

@@ -14,7 +14,7 @@ from gradclip.torch._dropins import get_total_norm
 from gradclip.torch._explain.batch import Batch, dense
 from gradclip.torch._explain.calls import Call, Step, load, mapped, tensors_in
 from gradclip.torch._explain.explanation import Explanation, of_cause, of_examples, of_origin
-from gradclip.torch._explain.ranking import example_norms, gradients, standing_out
+from gradclip.torch._explain.ranking import gradients, parts_of_gradient, standing_out
 from gradclip.torch._explain.sandbox import autocast, check_model, conditions, sandbox
 from gradclip.torch._explain.tracer import Calls, Origin, Tracer
 from gradclip.torch._names import named_layers
@@ -154,7 +154,7 @@ class _Rerun:
             own = {p: grad for p, grad in zip(params, grads, strict=False) if grad is not None}
             for p, grad in own.items():
                 self._total[p] = self._total[p] + grad if p in self._total else grad
-            norms = example_norms(batch, calls.exits, outputs, seeds, own)
+            norms = parts_of_gradient(batch, calls.exits, outputs, seeds, own)
         return Finding(batch.size or 1, None, norms)
 
 

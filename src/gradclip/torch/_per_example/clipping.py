@@ -5,7 +5,6 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
 from gradclip._rules import checks
 from gradclip._rules.norms import Scale, shrink
@@ -13,7 +12,7 @@ from gradclip.torch import _names
 from gradclip.torch._deepspeed import refuse_hidden_gradients
 from gradclip.torch._device.namespace import namespace_of
 from gradclip.torch._per_example.gradients import Gradients, untouched
-from gradclip.torch._per_example.graph import Edge, Graph
+from gradclip.torch._per_example.graph import Graph
 from gradclip.torch._per_example.plan import Plan, batch_norm_error, make_plan
 from gradclip.torch._sharded import any_sharded
 
@@ -58,7 +57,18 @@ class PerExample:
         if reduction not in ("mean", "sum"):
             raise ValueError(f"reduction must be 'mean' or 'sum', but got {reduction!r}.")
         self._limit, self._reduction = checks.limit("limit", limit), reduction
-        self._source = Source(params)
+        if hasattr(params, "_orig_mod"):
+            raise ValueError(
+                "PerExample cannot serve a compiled model, whose graph hides its layers. Use the "
+                "model without torch.compile."
+            )
+        self._model = params if isinstance(params, nn.Module) else None
+        self._listed = _names.listed_entries(_names.as_list(params) if self._model is None else [])
+        if not self._parameters():
+            raise ValueError(
+                "params holds no parameters. Pass the model. A generator such as "
+                "model.parameters() is spent after one use."
+            )
         self._plans: dict[Any, Plan] = {}
         self._noticed: set[str] = set()
 
@@ -78,9 +88,13 @@ class PerExample:
         _check_losses(losses)
         if scaler is not None and not hasattr(scaler, "scale"):
             raise TypeError(f"scaler must be a GradScaler or None, but got {scaler!r}.")
-        self._source.check_layers()
-        names = self._source.names()
-        graph = Graph([get_gradient_edge(losses)[:2]] if losses.requires_grad else [], names)
+        if self._model is not None:
+            _check_layers(self._model)
+        names = {param: name for param, name in self._parameters().items() if param.requires_grad}
+        for param, name in names.items():
+            if param.is_complex() or not param.is_leaf:
+                raise ValueError(f"PerExample needs real leaf tensors, but {name!r} is not one.")
+        graph = Graph(losses, names)
         if len(losses) == 0:  # DDP may have been told already which parameters go unused
             _hand_over({param: torch.zeros_like(param) for param in graph.params.values() or names})
             empty = losses.new_zeros(0, dtype=_dtype(losses))
@@ -95,6 +109,15 @@ class PerExample:
         _hand_over({param: sums.pop(param, None) for param in graph.params.values()})
         return examples
 
+    def _parameters(self) -> dict[Tensor, str]:
+        """With their names. They are looked up on each call, since a model may change."""
+        entries = self._listed if self._model is None else _names.module_entries(self._model)
+        names = {entry.owner: entry.name for entry in entries}
+        refuse_hidden_gradients(list(names))
+        if any_sharded(list(names)):
+            raise ValueError(_SHARDED)
+        return names
+
     def _clip(self, graph: Graph, losses: Tensor, scaler: Any) -> tuple[Any, Examples]:
         xp, batch = namespace_of(losses.device), len(losses)
         seed = torch.ones_like(losses)
@@ -106,9 +129,8 @@ class PerExample:
             scale = shrink(xp, xp.number(self._limit), norms / multiplier)
             return scale.where(xp, norms < math.inf, Scale(0.0, 0.0))
 
-        seeds = {graph.roots[0]: seed}
-        plan = self._plan(graph, seeds, batch) if batch > 1 else None
-        gradients = Gradients(graph, seeds, plan, batch, keep=False)
+        plan = self._plan(graph, seed) if batch > 1 else None
+        gradients = Gradients(graph, seed, plan, keep=False)
         if plan and not plan.blind:
             self._notice([graph.names[param] for param in gradients.slow])
         norms = gradients.norms(losses, lambda some: clip(some).then(share))
@@ -122,10 +144,10 @@ class PerExample:
         shown = torch.where(dropped, norms, (norms / multiplier).clamp(max=torch.finfo(dtype).max))
         return sums, Examples(shown.to(dtype), scale.factor.to(dtype), dropped)
 
-    def _plan(self, graph: Graph, seeds: dict[Edge, Tensor], batch: int) -> Plan:
+    def _plan(self, graph: Graph, seed: Tensor) -> Plan:
         form = graph.form()
         known = self._plans.get(form)
-        plan = (known and known.resized(graph, batch)) or make_plan(graph, seeds, batch)
+        plan = (known and known.resized(graph, len(seed))) or make_plan(graph, seed)
         if plan.lasting:
             self._plans[form] = plan
             if len(self._plans) > _MOST_PLANS:
@@ -141,54 +163,15 @@ class PerExample:
             self._noticed.update(fresh)
 
 
-class Source:
-    """The trained parameters and their names, looked up anew on each call."""
-
-    def __init__(self, params: _names.Params) -> None:
-        if hasattr(params, "_orig_mod"):
-            raise ValueError(
-                "PerExample cannot serve a compiled model, whose graph hides its layers. Use the "
-                "model without torch.compile."
-            )
-        self._model = params if isinstance(params, nn.Module) else None
-        self._listed = (
-            [] if self._model is not None else _names.listed_entries(_names.as_list(params))
-        )
-        self._known: tuple[list[int], list[Any]] = [], []
-        if not self._entries():
-            raise ValueError(
-                "params holds no parameters. Pass the model. A generator such as "
-                "model.parameters() is spent after one use."
-            )
-
-    def _entries(self) -> list[Any]:
-        model = self._model
-        params = (
-            [e.owner for e in self._listed] if model is None else _names.module_parameters(model)
-        )
-        if (found := list(map(id, params))) != self._known[0]:
-            refuse_hidden_gradients(params)
-            if any_sharded(params):
-                raise ValueError(_SHARDED)
-            self._known = found, self._listed if model is None else _names.module_entries(model)
-        return self._known[1]
-
-    def names(self) -> dict[Tensor, str]:
-        names = {e.owner: e.name for e in self._entries() if e.owner.requires_grad}
-        for param, name in names.items():
-            if param.is_complex() or not param.is_leaf:
-                raise ValueError(f"PerExample needs real leaf tensors, but {name!r} is not one.")
-        return names
-
-    def check_layers(self) -> None:
-        """A frozen BatchNorm leaves no trace in the graph, and FSDP2 none in gathered weights."""
-        for prefix, layer in () if self._model is None else _names.named_layers(self._model):
-            if hasattr(type(layer), "_get_fsdp_state"):
-                raise ValueError(_SHARDED)
-            if isinstance(layer, nn.modules.batchnorm._BatchNorm) and (
-                layer.training or layer.running_mean is None
-            ):
-                raise batch_norm_error(f"the {type(layer).__name__} {prefix[:-1]!r}")
+def _check_layers(model: nn.Module) -> None:
+    """A frozen BatchNorm leaves no trace in the graph, and FSDP2 none in gathered weights."""
+    for prefix, layer in _names.named_layers(model):
+        if hasattr(type(layer), "_get_fsdp_state"):
+            raise ValueError(_SHARDED)
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and (
+            layer.training or layer.running_mean is None
+        ):
+            raise batch_norm_error(f"the {type(layer).__name__} {prefix[:-1]!r}")
 
 
 def _check_losses(losses: Any) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from gradclip.torch._per_example import general
 from gradclip.torch._per_example import graph as g
 from gradclip.torch._per_example.graph import Edge, Graph, Node, operation, shape_of
 from gradclip.torch._per_example.layers import Use
-from gradclip.torch._per_example.plan import Plan
+from gradclip.torch._per_example.plan import Plan, make_plan
 from gradclip.torch._per_example.terms import (
     Term,
     careful_norms,
@@ -36,21 +36,18 @@ _SMALL_WEIGHT = 1e-10  # a smaller one may underflow in a factor, though not in 
 class Gradients:
     """Runs the backward pass. With no plan, the batch is one example, which owns every row."""
 
-    def __init__(
-        self, graph: Graph, seeds: Mapping[Edge, Tensor], plan: Plan | None, batch: int, keep: bool
-    ) -> None:
-        self.graph, self.batch = graph, batch
-        self.device = next(iter(seeds.values())).device
+    def __init__(self, graph: Graph, seed: Tensor, plan: Plan | None, keep: bool) -> None:
+        self.graph, self.batch, self.device = graph, len(seed), seed.device
         self.fast: dict[Tensor, list[Term]] = {}
         self.sums: dict[Tensor, Tensor] = {}
         self._stray = plan is not None and plan.stray
         self._terms: dict[Edge, list[Term]] = {}
         self._general_uses: list[Use] = []
         if plan is None:
-            self._terms = {edge: [Term((seed.unsqueeze(0),))] for edge, seed in seeds.items()}
+            self._terms[graph.root] = [Term((seed.unsqueeze(0),))]
         else:
             shared = [graph.nodes[place] for place in sorted(plan.shared)]
-            self._backward(seeds, self._uses(plan, set(shared)), keep)
+            self._backward(seed, self._uses(plan, set(shared)), keep)
             for node in shared:
                 self._pass_through(node)
         self.slow = self._separate()
@@ -64,10 +61,11 @@ class Gradients:
                 uses[place] = Use(node, inputs, {**layouts, nr: layout}, self.batch)
         return list(uses.values())
 
-    def _backward(self, seeds: Mapping[Edge, Tensor], uses: list[Use], keep: bool) -> None:
+    def _backward(self, seed: Tensor, uses: list[Use], keep: bool) -> None:
         forms = {use: use.forms() for use in uses}
         edges = {(use.node, nr): use for use in uses for nr in use.layouts}
-        grads = list(g.differentiate(seeds, list(edges), keep or None in forms.values()))
+        keep = keep or None in forms.values()  # the general route runs its nodes again
+        grads = list(g.differentiate({self.graph.root: seed}, list(edges), keep))
         for (_, nr), use in reversed(edges.items()):
             if (grad := grads.pop()) is not None:
                 use.grads[nr] = grad
@@ -164,6 +162,15 @@ class Gradients:
                     sums = self.sums[param]
                     total = total + sums if sums.is_sparse else sums.add_(total)
                 self.sums[param] = total
+
+
+def example_norms(losses: Tensor, params: Sequence[Tensor]) -> Tensor:
+    """The norms alone, for `explain`. It keeps the graph, and raises where the examples mix."""
+    graph, seed = Graph(losses, dict.fromkeys(params, "")), torch.ones_like(losses)
+    if not graph.params or any(param.is_complex() for param in params):
+        raise ValueError("The losses must depend on the parameters, and those must be real.")
+    with untouched(graph, losses.device):
+        return Gradients(graph, seed, make_plan(graph, seed), keep=True).norms()
 
 
 def _inverse_permutation(node: Node, rank: int) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Node: TypeAlias = Any
@@ -39,8 +39,9 @@ _REFUSED = {
 class Graph:
     """`nodes` has each node after all those that consume its outputs."""
 
-    def __init__(self, roots: Sequence[Edge], names: Mapping[Tensor, str]) -> None:
-        self.roots, self.names = roots, names
+    def __init__(self, losses: Tensor, names: Mapping[Tensor, str]) -> None:
+        self.root: Edge = get_gradient_edge(losses)[:2] if losses.requires_grad else (None, 0)
+        self.names = names
         self.params: dict[Node, Tensor] = {}
         self.inputs: dict[Node, dict[int, Edge]] = {}
         """Those inputs of each node that lead to a trained parameter, by position."""
@@ -51,7 +52,7 @@ class Graph:
 
     def _walk(self) -> None:
         found: dict[Node, Any] = {}
-        stack = [(node, False) for node, _ in self.roots]
+        stack = [(self.root[0], False)]
         while stack:
             node, expanded = stack.pop()
             if expanded:

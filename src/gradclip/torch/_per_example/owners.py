@@ -9,7 +9,7 @@ and a row that is on in more than half is shared. 8 passes serve 70 examples, an
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -104,8 +104,9 @@ def _row_peaks(sizes: Tensor) -> list[np.ndarray]:
     return _row_peaks(sizes.amax(-1)) + _row_peaks(sizes.flatten(0, -2).amax(0))
 
 
-def find_owners(graph: Graph, seeds: Mapping[Edge, Tensor], batch: int) -> dict[Edge, Finding]:
+def find_owners(graph: Graph, seed: Tensor) -> dict[Edge, Finding]:
     """A finding for each tensor that gets a gradient. No gradient is kept longer than usual."""
+    batch = len(seed)
     passes = next(n for n in itertools.count(2) if math.comb(n, n // 2) >= batch)
     halves = itertools.islice(itertools.combinations(range(passes), passes // 2), batch)
     codes = np.array([sum(1 << index for index in half) for half in halves])
@@ -124,7 +125,7 @@ def find_owners(graph: Graph, seeds: Mapping[Edge, Tensor], batch: int) -> dict[
     try:
         for bit in (1 << index for index in range(passes)):
             weights = (codes & bit > 0) * np.linspace(1, 0.51, batch)  # unequal, so none cancel
-            weighted = {edge: _weighted(seed, weights) for edge, seed in seeds.items()}
+            weighted = {graph.root: seed * seed.new_tensor(weights)}
             for edge, grad in zip(lowest, differentiate(weighted, lowest, keep=True), strict=True):
                 watch(edge[0], [grad], edge[1])
     finally:
@@ -133,11 +134,6 @@ def find_owners(graph: Graph, seeds: Mapping[Edge, Tensor], batch: int) -> dict[
     owner_of = np.where(np.array([n.bit_count() for n in range(1 << passes)]) > passes // 2, -2, -1)
     owner_of[codes] = range(batch)
     return {edge: _read(found, owner_of, batch) for edge, found in marks.items()}
-
-
-def _weighted(seed: Tensor, weights: np.ndarray) -> Tensor:
-    later_axes = seed.ndim - 1 - seed.shape.index(len(weights))
-    return seed * seed.new_tensor(weights).view(-1, *[1] * later_axes)
 
 
 def _read(marks: _Marks, owner_of: np.ndarray, batch: int) -> Finding:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -69,8 +69,9 @@ class Plan(NamedTuple):
         return self._replace(layouts=layouts, shapes=shapes)
 
 
-def make_plan(graph: Graph, seeds: Mapping[Edge, Tensor], batch: int) -> Plan:
-    found = find_owners(graph, seeds, batch)
+def make_plan(graph: Graph, seed: Tensor) -> Plan:
+    """`seed` is the gradient of the losses."""
+    found = find_owners(graph, seed)
     shared = set(graph.weights)
     layouts: dict[Place, Layout] = {}
     users: dict[Edge, list[tuple[int, int, Edge, Layout]]] = {}
@@ -102,7 +103,7 @@ def make_plan(graph: Graph, seeds: Mapping[Edge, Tensor], batch: int) -> Plan:
     places = frozenset(place for place, node in enumerate(graph.nodes) if node in shared)
     shapes = [shape_of((graph.nodes[place], nr)) for place, nr in layouts]
     plan = Plan(layouts, shapes, places, lasting and not blind, links, empty, blind, stray)
-    _refuse_mixing(graph, plan, {edge for edge in found if found[edge].seen}, batch)
+    _refuse_mixing(graph, plan, {edge for edge in found if found[edge].seen}, len(seed))
     return plan
 
 
@@ -183,9 +184,8 @@ def _refuse_mixing(graph: Graph, plan: Plan, seen: set[Edge], batch: int) -> Non
         tops = [edge[0] for edge in edges if not _is_added_to_all(graph, edge, (node, nr))]
         if any(_takes_batch(below, batch) for below in graph.below(tops)):
             raise _mixing_error(graph.describe(node))
-    for node, _ in graph.roots:
-        if node in shared:
-            raise _mixing_error(graph.describe(node))
+    if graph.root[0] in shared:
+        raise _mixing_error(graph.describe(graph.root[0]))
 
 
 def _is_added_to_all(graph: Graph, edge: Edge, output: Edge) -> bool:

@@ -223,8 +223,8 @@ def quick_norms(gradients: Sequence[Sequence[Term]]) -> tuple[Tensor, Tensor]:
     each = [term.squares(grams) for parts in gradients for term in parts]
     squares, sizes = (torch.stack(column).sum(0) for column in zip(*each, strict=True))
     squares = sum((2 * _cross(*parts) for parts in gradients if len(parts) == 2), squares)
-    sound = (sizes <= _CANCELLATION * squares) & (squares > _FLOOR) & (squares < math.inf)
-    return squares.sqrt(), ~sound
+    trusted = (sizes <= _CANCELLATION * squares) & (squares > _FLOOR) & (squares < math.inf)
+    return squares.sqrt(), ~trusted
 
 
 def careful_norms(parts: Sequence[Term]) -> Tensor:
