@@ -58,6 +58,53 @@ def test_examples_that_mix(name, batch):
     refused(model, MIXERS[name](*model, torch.randn(batch, 4)), "examples mix.*layer of")
 
 
+TOWERS = {
+    "words": lambda: (nn.Embedding(9, 4), torch.randint(9, (8, 3))),
+    "bags": lambda: (nn.EmbeddingBag(9, 4), torch.randint(9, (8, 3))),
+    "features": lambda: (nn.Linear(5, 4), torch.randn(8, 3, 5)),
+    "no bias": lambda: (nn.Linear(5, 4, bias=False), torch.randn(4, 5)),
+    "normalised": lambda: (nn.LayerNorm(4), torch.randn(4, 4)),
+    "images": lambda: (nn.Conv1d(2, 4, 2), torch.randn(8, 2, 3)),
+}
+
+
+class Classes(nn.Module):
+    """Scores each example against a tower that reads the same class names on every call."""
+
+    def __init__(self, tower, names):
+        super().__init__()
+        self.encoder, self.tower, self.names = nn.Linear(4, 4), tower, names
+
+    def forward(self, batch):
+        classes = self.tower(self.names).reshape(len(self.names), -1, 4).sum(1)
+        return (self.encoder(torch.randn(batch, 4)) @ classes.T).float().logsumexp(1)
+
+
+@pytest.mark.parametrize("name", TOWERS)
+def test_a_tower_that_all_examples_share_is_served_by_each_remedy_in_its_error(name):
+    model = Classes(*TOWERS[name]())
+    refused(model, model(4), "'tower.*register it as a buffer", PerExample(model, 1.0))
+    check(model, lambda: model(5), slow=None)
+    model.register_buffer("names", vars(model).pop("names"))
+    check(model, lambda: model(4), slow=None)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_slice_or_a_cast_of_a_buffer_is_no_batch_but_the_batch_beside_it_is(dtype):
+    model = Classes(nn.Linear(4, 4), None)
+    model.register_buffer("table", torch.randn(8, 4))
+    model.names = model.table if dtype else model.table[4:]
+    with torch.autocast("cpu", dtype, enabled=bool(dtype)):
+        check(model, lambda: model(4), slow=None, tolerance=0.02 if dtype else 1e-5)
+    model.names = torch.randn(8, 4)
+    refused(model, model(4), "examples mix", PerExample(model, 1.0))
+
+
+def test_words_with_no_axis_of_examples_are_no_batch():
+    model = Classes(nn.Embedding(9, 4), torch.randint(9, (6, 2)))
+    check(model, lambda: model(4), slow=None)
+
+
 def test_attention_across_the_batch_by_a_wrong_batch_first():
     model = nn.TransformerEncoderLayer(8, 2, 8)
     refused(model, model(torch.randn(4, 3, 8))[..., 0].sum(1), "examples mix.*in_proj")

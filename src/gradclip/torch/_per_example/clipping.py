@@ -147,7 +147,8 @@ class PerExample:
     def _plan(self, graph: Graph, seed: Tensor) -> Plan:
         form = graph.form()
         known = self._plans.get(form)
-        plan = (known and known.resized(graph, len(seed))) or make_plan(graph, seed)
+        if (plan := known and known.resized(graph, len(seed))) is None:
+            plan = make_plan(graph, seed, [] if self._model is None else [*self._model.buffers()])
         if plan.lasting:
             self._plans[form] = plan
             if len(self._plans) > _MOST_PLANS:
