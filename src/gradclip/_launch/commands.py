@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from gradclip._core.log import RunLog
+from gradclip._core.log_file import checked_path
 from gradclip._launch import results
 from gradclip._rules.text import as_rules
 
@@ -48,13 +48,11 @@ def add_commands(commands: Any, once: type[argparse.Action]) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     command = _command(options)
-    log = "run.jsonl" if options.log is None else options.log
     try:
-        RunLog(log)
+        log = checked_path("run.jsonl" if options.log is None else options.log)
         as_rules([] if options.rules is None else options.rules)
     except ValueError as error:
         options.refuse(str(error))
-    log = os.path.abspath(os.path.expanduser(log))
     environment = _environment("patch", rules=options.rules, log=log, explain=options.explain)
     if os.name == "nt":  # there, exec returns to the shell at once
         return subprocess.call(command, env=environment)

@@ -65,7 +65,6 @@ class Recorder:
         self._warned = False
         self._names: dict[int, str] = {}
         self._layers: dict[str, nn.Module] = {}
-        self._hooks: list[Any] = []
         self._open: list[tuple[nn.Module, Call | None]] = []  # the outermost layer's calls
         self._calls: list[Call] = []  # those that backward has reached
         self._backward = -1
@@ -77,7 +76,7 @@ class Recorder:
     def install(self) -> list[Callable[[], None]]:
         """Return what undoes it."""
         self._ledger.first_listener = self._hear
-        before, after = _Hook(self._before), _Hook(self._after)
+        before, after, hooks = _Hook(self._before), _Hook(self._after), []
         encoders = [x for x in self._model.modules() if isinstance(x, nn.TransformerEncoder)]
         fused = {id(x) for encoder in encoders for x in encoder.layers.modules()}
         for prefix, layer in named_layers(self._model):
@@ -86,11 +85,11 @@ class Recorder:
             self._layers[prefix[:-1]] = layer  # a wrapper gives way to what it wraps
             if id(layer) not in self._names and not isinstance(layer, _UNHOOKED):
                 self._names[id(layer)] = prefix[:-1]
-                self._hooks += [
+                hooks += [
                     layer.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
                     layer.register_forward_hook(after, always_call=True),
                 ]
-        return [self._stop]
+        return [*(x.remove for x in hooks), lambda: setattr(self._ledger, "first_listener", None)]
 
     def _hear(self, report: Report) -> None:
         """Explain the step if it is bad. The weights have not moved yet."""
@@ -158,11 +157,6 @@ class Recorder:
                 reason = f"{type(error).__name__}: {str(error).rstrip('.')}"
                 warn(f"explain failed, and training goes on ({reason}). This is said only once.")
             return None
-
-    def _stop(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-        self._ledger.first_listener = None
 
     def _params(self) -> list[Tensor]:
         return [param for param in parameters_of(self._optimizer) if param.requires_grad]

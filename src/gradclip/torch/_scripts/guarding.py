@@ -16,6 +16,7 @@ from gradclip._rules.checks import warn
 from gradclip._rules.text import Rules
 from gradclip.torch import _attach
 from gradclip.torch._deepspeed import refuse_inner_optimizer
+from gradclip.torch._explain import Explain
 from gradclip.torch._introspect import instances
 from gradclip.torch._optimizers import parameters_of
 from gradclip.torch._per_example.clipping import PerExample
@@ -36,7 +37,7 @@ _active: "list[Patch]" = []
 class Patch:
     """An optimizer is attached as late as can be, when its wrappers and its model are known."""
 
-    def __init__(self, rules: Rules | None, log: str | None, explain: bool | str) -> None:
+    def __init__(self, rules: Rules | None, log: str | None, explain: Explain) -> None:
         if _active:
             raise RuntimeError(
                 "PyTorch is already patched, by an earlier patch() or by `gradclip run`. Undo that "

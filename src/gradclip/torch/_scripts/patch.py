@@ -3,8 +3,9 @@
 import os
 from typing import TYPE_CHECKING
 
-from gradclip._core.log import RunLog
+from gradclip._core.log_file import checked_path
 from gradclip._rules.text import Rules, as_rules
+from gradclip.torch._explain import Explain, checked_option
 
 if TYPE_CHECKING:
     from gradclip.torch._scripts.guarding import Patch
@@ -14,7 +15,7 @@ def patch(
     rules: Rules | None = None,
     log: "str | os.PathLike[str] | None" = "run.jsonl",
     *,
-    explain: bool | str = False,
+    explain: Explain = False,
 ) -> "Patch":
     """Guard every optimizer against NaN, and log it, also those that are made later.
 
@@ -44,9 +45,5 @@ def patch(
         raise TypeError(
             f"log must be a path or None, as each optimizer needs its own: got {log!r}."
         )
-    if not isinstance(explain, (bool, str)):
-        raise TypeError(f"explain must be True, False or a folder's name, but got {explain!r}.")
-    if log is not None:
-        RunLog(log)  # to fail on this line
-        log = os.path.abspath(os.path.expanduser(log))
+    log, explain = None if log is None else checked_path(log), checked_option(explain, None)
     return Patch(None if rules is None else as_rules(rules), log, explain)
