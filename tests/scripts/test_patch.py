@@ -161,6 +161,18 @@ def test_each_optimizer_that_steps_gets_the_next_log(log):
     assert '["weight","bias"]' in log.with_name("run.1.jsonl").read_text()
 
 
+def test_overflows_before_the_first_step_take_no_numbers_from_the_logs(log):
+    model, scaler = nn.Linear(2, 1), torch.amp.GradScaler("cpu", 2.0**127)
+    with patch(log=log):
+        optimizer = torch.optim.Adam(model.parameters(), fused=True)
+        for _ in range(6):
+            optimizer.zero_grad()
+            scaler.scale(model(torch.full([2], 16.0)).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert list(log.parent.iterdir()) == [log] and len(records(log)) == 2
+
+
 def test_a_wrapper_is_guarded_once(log):
     def run(data):
         optimizer = Sam((model := network()).parameters(), lr=0.01)
@@ -242,8 +254,9 @@ def test_a_model_that_is_dropped_is_freed():
 
 
 def test_explain_covers_the_first_step(log):
-    with patch(log=log, explain=True):
+    with patch(log=log, explain=log.parent):
         train(data=[batches()[0] * math.nan])
+    assert log.with_name("step-0.pt").exists()
     assert records(log)[0]["explanation"]["cause"] == "input"
 
 

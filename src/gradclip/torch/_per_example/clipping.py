@@ -112,7 +112,7 @@ class PerExample:
     def _parameters(self) -> dict[Tensor, str]:
         """With their names. They are looked up on each call, since a model may change."""
         entries = self._listed if self._model is None else _names.module_entries(self._model)
-        names = {entry.owner: entry.name for entry in entries}
+        names: dict[Any, str] = {entry.owner: entry.name for entry in entries}
         refuse_hidden_gradients(list(names))
         if any_sharded(list(names)):
             raise ValueError(_SHARDED)

@@ -49,6 +49,11 @@ def place_of_caller(folder: str) -> Place:
     return Place(library)
 
 
+def is_deepspeed_calling() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame in callers())
+    return any(module.startswith("deepspeed.runtime") for module in modules)
+
+
 def family_of(optimizer: Optimizer) -> list[Optimizer]:
     """The outermost wrapper around an optimizer, and then all that this holds."""
     everyone, chain = instances(Optimizer), [optimizer]

@@ -15,12 +15,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradclip._rules.checks import warn
 from gradclip._rules.text import Rules
 from gradclip.torch import _attach
-from gradclip.torch._deepspeed import refuse_inner_optimizer
+from gradclip.torch._deepspeed import REMEDY, refuse_inner_optimizer
 from gradclip.torch._explain import Explain
 from gradclip.torch._introspect import instances
 from gradclip.torch._optimizers import parameters_of
 from gradclip.torch._per_example.clipping import PerExample
-from gradclip.torch._scripts.finding import Models, family_of
+from gradclip.torch._scripts.finding import Models, family_of, is_deepspeed_calling
 from gradclip.torch._scripts.own_clips import Earlier, OwnClips, mark_of, restore
 from gradclip.torch._scripts.replacing import Replacements
 from gradclip.torch._step import Step
@@ -99,6 +99,8 @@ class Patch:
                     self._adopt(optimizer)
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if optimizer not in self._settled and is_deepspeed_calling():  # gc.freeze() hides an engine
+            self._settle([optimizer], f"A DeepSpeed engine steps it. {REMEDY}")
         if isinstance(obstacle := self._adopt(optimizer), ValueError):
             raise ValueError(*obstacle.args)
         if obstacle is not None:
@@ -146,7 +148,8 @@ class Patch:
             ledger.listeners.insert(0, listener)
         else:  # a spike shows only in the norm from before the script's clip
             ledger.first_listener = lambda report: listener(report) or explain(report)
-        vars(clipper._step).update(clipper=clipper, handed=handed)  # to live as the optimizer does
+        # These are kept on the Step, so that they live just as long as the optimizer.
+        vars(clipper._step).update(clipper=clipper, handed=handed, number=None)
         self._steps.add(clipper._step)
         self._own_clips.mark(params, guarded=True)
 
@@ -168,16 +171,19 @@ class Patch:
         if step in self._steps:
             step.handed[step.ledger.steps] = self._own_clips.hand_over(step.source.params)
             if self._log is not None:
-                self._record(step.clipper)
+                self._record(step)
             self._new_batch = True
         return take(step, *args, **kwargs)
 
-    def _record(self, clipper: Any) -> None:
-        if clipper.report is None and (number := next(self._numbers)):
-            stem, suffix = os.path.splitext(str(self._log))
-            clipper._ledger.log.__setstate__({"path": f"{stem}.{number}{suffix}", "every": None})
+    def _record(self, step: Any) -> None:
+        if step.number is None:  # logs are numbered in the order of the optimizers' first steps
+            step.number = next(self._numbers)
+            if step.number:
+                stem, suffix = os.path.splitext(str(self._log))
+                path = f"{stem}.{step.number}{suffix}"
+                step.ledger.log.__setstate__({"path": path, "every": None})
         if losses := self._losses:  # micro-batches add up, as their gradients do
-            clipper.record(loss=sum(losses[1:], losses[0]))
+            step.clipper.record(loss=sum(losses[1:], losses[0]))
 
     def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self._in_backward:  # a checkpointed block has a backward pass of its own

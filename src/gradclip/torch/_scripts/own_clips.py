@@ -7,7 +7,7 @@ the guard skips that step.
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -155,7 +155,12 @@ class OwnClips:
 
     def _gathered(self, parameters: Any, original: Any, dropin: Any) -> tuple[list[Any], Any]:
         """The parameters, and the function that must clip them if no guarded step follows."""
-        params, _ = gather(parameters, stacklevel=2)
+        if isinstance(parameters, Iterator):
+            parameters = list(parameters) or parameters  # `gather` warns of one that is spent
+        try:
+            params, _ = gather(parameters, stacklevel=2)
+        except ValueError:  # a library such as DeepSpeed holds the gradients, and is left alone
+            return parameters, original
         self._prepare(params)
         marks = set(map(self._guarded.get, map(id, params)))
         return params, original if False in marks else None if True in marks else dropin

@@ -29,7 +29,7 @@ from gradclip.torch._arguments import _flatten
 from gradclip.torch._introspect import callers, is_checkpoint_probe
 from gradclip.torch._optimizers import parameters_of
 from gradclip.torch._per_example.clipping import PerExample
-from gradclip.torch._scripts.finding import Place, place_of_caller
+from gradclip.torch._scripts.finding import Place, is_deepspeed_calling, place_of_caller
 from gradclip.torch._scripts.history import Gradient, History
 from gradclip.torch._scripts.replacing import FSDP1, Around, Replacements
 from gradclip.torch._scripts.sizes import (
@@ -216,14 +216,12 @@ class Watcher:
             given = None
         if given is None or "clip" in self._inside:
             return clip(*args, **kwargs)
-        params, spent = given.get("parameters"), False
-        if isinstance(params, Iterator):  # it can be read only once
-            if listed := list(params):
-                given["parameters"], self._iterators[id(params)] = listed, params
-            spent = not listed and id(params) in self._iterators
-        else:
-            listed = given.get("parameters", given.get("self"))
-        return self._observe(observer(listed, given, spent), partial(clip, **given))
+        params, spent = given.get("parameters", given.get("self")), False
+        if isinstance(iterator := params, Iterator):  # it can be read only once
+            if params := list(iterator):
+                given["parameters"], self._iterators[id(iterator)] = params, iterator
+            spent = not params and id(iterator) in self._iterators
+        return self._observe(observer(params, given, spent), partial(clip, **given))
 
     def _accelerate_clip(self, params: Any, given: dict[str, Any], spent: bool) -> Observer:
         """It calls torch only if there are gradients, and so would hide a clip that finds none."""
@@ -337,7 +335,7 @@ class Watcher:
             self._verdict.spoilt(place, self._steps, spoilt, total(applied).norm)
         if getattr(optimizer, "defaults", {}).get("max_grad_norm"):
             self._verdict.clipped_unseen(params, "The optimizer clips by itself.")
-        if (place.library or "").startswith("deepspeed"):
+        if is_deepspeed_calling():
             self._doubt = "DeepSpeed keeps the gradients to itself, so its clip cannot be seen."
 
     def _stop_if_done(self) -> None:

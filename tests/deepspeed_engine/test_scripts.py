@@ -1,0 +1,51 @@
+"""`check` and `run` cannot see into an engine. They say so, and leave it alone."""
+
+import gc
+import json
+import tempfile
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from zero import STAGES, assert_same, engine_for, own_batch, weights_of
+
+from gradclip.torch import patch
+from gradclip.torch._scripts.watch import Watcher
+
+pytestmark = [pytest.mark.ranks(2), pytest.mark.parametrize("stage", STAGES)]
+
+
+def script(stage):
+    """Beside the engine's clip it has one of its own, as scripts that were ported often do."""
+    engine = engine_for(stage, gradient_clipping=1.0)
+    if stage == 2:
+        gc.freeze()  # which hides the engine from a search
+    for step in range(3):
+        engine.backward(engine(own_batch(step)))
+        torch.nn.utils.clip_grad_norm_(engine.parameters(), 2.0)
+        engine.step()
+    return weights_of(engine.module)
+
+
+def test_check_cannot_tell(stage):
+    with tempfile.TemporaryDirectory() as folder:
+        watcher = Watcher(50, folder)
+        try:
+            watched = script(stage)
+        finally:
+            watcher.undo()
+        (found,) = (json.loads(file.read_text()) for file in Path(folder).iterdir())
+    assert "DeepSpeed" in found["doubt"]
+    assert found["faults"] == found["notes"] == found["clips"] == []
+    assert_same(watched, script(stage))
+
+
+def test_run_warns_and_leaves_both_clips_alone(stage):
+    rules = "GlobalNorm(0.1)" if stage % 2 else None
+    with warnings.catch_warnings(record=True) as said, patch(rules, log=None):
+        warnings.filterwarnings("always", "gradclip leaves")
+        patched = script(stage)
+    (text,) = (str(x.message) for x in said)
+    assert "unguarded" in text and "attach(engine, rules)" in text
+    assert_same(patched, script(stage), 1e-6)  # the engine's norm is from gradclip's kernels
