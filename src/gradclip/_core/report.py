@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradclip._core.depth import deepest
 from gradclip._core.options import Guard
 from gradclip._rules.checks import warn
 from gradclip._rules.namespace import HOST, Array, Namespace
@@ -228,7 +229,8 @@ class Report:
     def _cause(self) -> str:
         if names := self.nonfinite:
             hint = len(names) > 1 and self.explanation is None
-            met = f" Look first at {names[-1]!r}, the last of them." if hint else ""
+            last = hint and deepest(tuple(names), self._context.names)
+            met = f" Look first at {last!r}, the last of them." if last else ""
             return f"Step {self.step} has NaN or inf in the gradient of {_listed(names)}.{met}"
         return (
             f"Step {self.step} has a norm beyond range, a negative or NaN scheduled limit, or NaN "

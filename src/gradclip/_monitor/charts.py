@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gradclip._core.depth import in_order
 from gradclip._core.display import printable
 from gradclip._monitor.run import Run, Series, Tensors
 from gradclip._monitor.wording import shorten
@@ -41,7 +42,7 @@ def chart_data(run: Run, runs: int) -> dict[str, Any]:
         "lr": run.lr and _series(run.lr, None, most // 10),
         "update": _updates(run, most // 4),
         "histogram": _histogram(run),
-        **_blame(run.tensors, rows, max(_NAMES // runs, 10)),
+        **_blame(run, rows, max(_NAMES // runs, 10)),
         "heat": _heat(run, max(CELLS // runs, 400)),
     }
 
@@ -55,11 +56,11 @@ def thin(run: Run, most: int) -> np.ndarray:
     spikes = spikes[np.argsort(run.usual[spikes] / run.norms[spikes])[: most // 3]]
     beside = spikes[: most // 20, None] + [-1, 1]  # or the line would slope over a whole stretch
     kept = np.union1d(spikes, beside.clip(0, size - 1))
-    sound = np.where(run.finite, run.norms, -1.0)
-    scores = [sound, np.where(sound > 0, -sound, -np.inf)]
+    sizes = np.where(run.finite, run.norms, -1.0)
+    scores = [sizes, np.where(sizes > 0, -sizes, -np.inf)]
     scores += [] if run.after is None else [np.nan_to_num(run.after)]
     marks = [run.clipped, run.skipped, run.nonfinite, run.norms == 0]
-    scores += [np.where(x, sound, -2.0) for x in marks if x is not None and x.any()]
+    scores += [np.where(x, sizes, -2.0) for x in marks if x is not None and x.any()]
     return np.union1d(kept, _best_rows(scores, most - len(kept)))
 
 
@@ -100,15 +101,15 @@ def _rounded(values: np.ndarray, digits: int) -> list[float | None]:
     return [float(f"{x:.{digits}g}") if x == x else None for x in held.tolist()]
 
 
-def _blame(tensors: Tensors | None, rows: np.ndarray, most: int) -> dict[str, Any]:
-    if tensors is None:
+def _blame(run: Run, rows: np.ndarray, most: int) -> dict[str, Any]:
+    if run.tensors is None:
         return {"names": [], "blamed": None}
-    blamed = tensors.blamed[rows]
-    counts = np.bincount(blamed[blamed >= 0], minlength=len(tensors.names))
+    blamed, names = run.blamed[rows], run.tensors.names
+    counts = np.bincount(blamed[blamed >= 0], minlength=len(names))
     used = np.argsort(-counts)[: min(most, np.count_nonzero(counts))]
-    places = np.full(len(tensors.names) + 1, -1)
+    places = np.full(len(names) + 1, -1)
     places[used] = np.arange(len(used))
-    return {"names": [label(tensors.names[i]) for i in used], "blamed": places[blamed].tolist()}
+    return {"names": [label(names[i]) for i in used], "blamed": places[blamed].tolist()}
 
 
 def _histogram(run: Run) -> dict[str, Any] | None:
@@ -131,7 +132,7 @@ def _heat(run: Run, cells: int) -> dict[str, Any] | None:
     tensors = run.tensors
     if tensors is None or not tensors.names or not tensors.complete.any():
         return None
-    names = tensors.names
+    names = in_order(tensors.names)
     group = math.ceil(len(names) / min(_ROWS, math.isqrt(cells)))
     height = math.ceil(len(names) / group)
     most = max(min(_COLUMNS, cells // height, _HELD // len(names)), 4)
@@ -174,7 +175,7 @@ def _grid(
     run: Run, tensors: Tensors, columns: np.ndarray, shape: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The largest norm of each tensor in each column, or -1, and each tensor's median."""
-    places = {name: index for index, name in enumerate(tensors.names)}
+    places = {name: index for index, name in enumerate(in_order(tensors.names))}
     grid = np.full(shape, -1.0)
     calm = grid.copy()  # one ordinary step of each column, since a median of peaks would mislead
     for detail in tensors.details(np.flatnonzero(tensors.complete | run.spikes | run.nonfinite)):

@@ -7,7 +7,8 @@ import io
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     try:
         with np.errstate(all="ignore"):  # NaN and inf are ordinary data here
-            print(options.command(options), flush=True)
+            print("\n".join(map(printable, options.command(options))), flush=True)
     except BrokenPipeError:  # as under `| head`; Python would complain again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except InputError as error:
@@ -98,13 +99,8 @@ def _parser() -> argparse.ArgumentParser:
         "-o", "--output", metavar="PAGE.html", action=_Once, help="default: report.html"
     )
     again = add("replay", _replay, "show what other rules would have done to the norms", 1)
-    again.add_argument(
-        "--rules",
-        metavar="TEXT",
-        action=_Once,
-        required=True,
-        help='such as "GlobalNorm(0.5)" or "[SkipSpikes(), ZClip()]"',
-    )
+    text = 'such as "GlobalNorm(0.5)" or "[SkipSpikes(), ZClip()]"'
+    again.add_argument("--rules", metavar="TEXT", action=_Once, required=True, help=text)
     add("info", _info, "describe this install, for a bug report")
     return parser
 
@@ -112,28 +108,18 @@ def _parser() -> argparse.ArgumentParser:
 def _add_reading(parser: argparse.ArgumentParser, logs: int | str, *, judges: bool) -> None:
     parser.add_argument("logs", metavar="LOG", nargs=logs)
     group = parser.add_argument_group("for the logs of other tools")
-    group.add_argument(
-        "--column",
-        metavar="NAME",
-        action=_Once if logs == 1 else "append",
-        help="the column of the norm" + ("" if logs == 1 else "; repeat it to draw several"),
-    )
-    group.add_argument(
-        "--step-column",
-        metavar="NAME",
-        action=_Once,
-        help="the column of the step, or 'row' to number the rows",
-    )
-    group.add_argument(
-        "--decimal",
-        metavar="MARK",
-        choices=[".", ","],
-        action=_Once,
-        help="the decimal mark: . or ,",
-    )
+    once = partial(group.add_argument, action=_Once)
+    if logs == 1:
+        once("--column", metavar="NAME", help="the column of the norm")
+    else:
+        text = "the column of the norm; repeat it to draw several"
+        group.add_argument("--column", metavar="NAME", action="append", help=text)
+    text = "the column of the step, or 'row' to number the rows"
+    once("--step-column", metavar="NAME", help=text)
+    once("--decimal", metavar="MARK", choices=[".", ","], help="the decimal mark: . or ,")
     if judges:
         text = "the limit that the run was trained with"
-        group.add_argument("--limit", metavar="NUMBER", type=_limit, action=_Once, help=text)
+        once("--limit", metavar="NUMBER", type=_limit, help=text)
 
 
 def _limit(text: str) -> float:
@@ -147,7 +133,7 @@ def _read(options: argparse.Namespace) -> list[Run]:
     columns = [options.column] if isinstance(options.column, str) else options.column or []
     gc.disable()  # readers make millions of small objects, and no cycles
     try:
-        runs = readers.read(options.logs, columns, options.step_column, options.decimal)
+        runs = readers.read(options.logs, columns, options.step_column or "", options.decimal or "")
     except RecursionError:
         raise InputError(f"{', '.join(options.logs)}: its JSON is nested too deep.") from None
     finally:
@@ -161,11 +147,11 @@ def _read(options: argparse.Namespace) -> list[Run]:
     return runs
 
 
-def _json(value: object) -> str:
-    return json.dumps(value, indent=2, allow_nan=False)
+def _json(value: object) -> list[str]:
+    return json.dumps(value, indent=2, allow_nan=False).splitlines()
 
 
-def _summary(options: argparse.Namespace) -> str:
+def _summary(options: argparse.Namespace) -> Iterable[str]:
     (run,) = _read(options)
     if options.json:
         _say("note", run.notes)
@@ -175,21 +161,21 @@ def _summary(options: argparse.Namespace) -> str:
         if (value := getattr(options, name)) is not None:
             command += ["--" + name.replace("_", "-"), value]
     blocks = (getattr(sys.stdout, "encoding", None) or "").lower().startswith("utf")
-    return terminal.summary_text(run, command, options.limit, blocks=blocks)
+    return terminal.summary_lines(run, command, options.limit, blocks)
 
 
-def _replay(options: argparse.Namespace) -> str:
+def _replay(options: argparse.Namespace) -> Iterable[str]:
     rules = replay.checked_rules(options.rules)
     (run,) = _read(options)
     replayed = replay.replay(run, rules)
     _say("note", run.notes)
-    _say("warning", replay.warnings_for(run))
+    _say("warning", warnings := replay.warnings_for(run))
     if options.json:
-        return _json(terminal.replay_json(run, describe(rules), replayed))
-    return terminal.replay_text(run, describe(rules), replayed)
+        return _json(replayed | {"rules": describe(rules), "warnings": [replay.CAVEAT, *warnings]})
+    return terminal.replay_lines(run, describe(rules), replayed)
 
 
-def _report(options: argparse.Namespace) -> str:
+def _report(options: argparse.Namespace) -> Iterable[str]:
     from gradclip._monitor import page  # its imports would slow the start of the other commands
 
     path = "report.html" if options.output is None else options.output
@@ -199,13 +185,13 @@ def _report(options: argparse.Namespace) -> str:
     for run in runs:
         _say("note", [f"{run.path}: {note}" for note in run.notes])
     page.write(path, page.render(runs, library))
-    return printable(f"Wrote {os.path.abspath(path)}")
+    return [f"Wrote {os.path.abspath(path)}"]
 
 
-def _info(options: argparse.Namespace) -> str:
+def _info(options: argparse.Namespace) -> Iterable[str]:
     found = info()
     if options.json:
         return _json(found)
     shown = {k: ", ".join(v) if isinstance(v, (list, tuple)) else v for k, v in found.items()}
     width = max(map(len, found))
-    return "\n".join(printable(f"{key:{width}}  {value}") for key, value in shown.items())
+    return [f"{key:{width}}  {value}" for key, value in shown.items()]

@@ -7,15 +7,15 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from gradclip._core.depth import ONE_LAYER, is_sorted
 from gradclip._core.spikes import SPIKE
 from gradclip._monitor import losses
 from gradclip._monitor.run import Run
-from gradclip._monitor.summary import figures_of, percentiles
-from gradclip._monitor.wording import count, number, percent, quoted
+from gradclip._monitor.summary import figures_of
+from gradclip._monitor.wording import count, listed, number, percent, quoted
 
 _ENOUGH = 20  # steps, below which a trend or a percentile says nothing
 _OPENING = 5
-_FEW = 2  # a layer's weight and bias
 _SCALED = 1e-3  # a limit that is lower than this has been divided by a loss scale
 _OFTEN, _ALWAYS = 0.5, 0.9
 _RISE, _FALL = 3.0, 1e-4
@@ -47,14 +47,17 @@ def findings(run: Run) -> list[Finding]:
         found.append(
             Finding("advice" if run.numbered else "good", "No spikes, NaN or inf", meaning)
         )
-    return found + list(_limit(run))
+    if (limit := suggested_limit(run)) is not None:
+        over = percent((run.finite & (run.norms > limit)).sum(), len(run.steps))
+        claim = f"A limit of {limit:g} would clip {over} of these steps"
+        meaning = "it lies above nine in ten of the ordinary norms, so it is a fair one to try."
+        found.append(Finding("advice", claim, meaning))
+    return found
 
 
 def _blame(run: Run, rows: np.ndarray, role: str) -> str:
-    if run.tensors is None:
-        return ""
-    blamed = run.tensors.blamed[rows]
-    if not (blamed >= 0).any():
+    blamed = run.blamed[rows]
+    if run.tensors is None or not (blamed >= 0).any():
         return ""
     counts = np.bincount(blamed[blamed >= 0])
     name, times = quoted(run.tensors.names[counts.argmax()]), int(counts.max())
@@ -69,8 +72,8 @@ def _nonfinite(run: Run) -> Iterator[Finding]:
     if not len(rows):
         return
     claim = f"NaN or inf on {count(len(rows), 'step')}, first at step {run.steps[rows[0]]:,}"
-    sound = np.flatnonzero(run.finite)
-    since = int(sound[-1]) + 1 if len(sound) else 0
+    finite = np.flatnonzero(run.finite)
+    since = int(finite[-1]) + 1 if len(finite) else 0
     if run.steps[rows[0]] > run.reached:
         meaning = f"that was before a resume, which has come as far as step {run.reached:,}."
     elif len(run.steps) - since >= 3 and run.steps[since] <= run.reached:
@@ -85,18 +88,23 @@ def _nonfinite(run: Run) -> Iterator[Finding]:
 
 
 def _at_fault(run: Run, rows: np.ndarray) -> str:
-    """Backward spreads a NaN to the earlier layers, so the last that has it is where it began."""
-    why = run.explanations.get(int(run.steps[rows[0]]), {})
-    if why.get("cause") in ("input", "weight", "forward", "backward", "loss"):
-        return f" The explanation of step {run.steps[rows[0]]:,} says where it began."
-    first = None if run.tensors is None else next(run.tensors.details(rows[:1]), None)
-    if run.tensors is None or first is None or len(first.nonfinite) <= _FEW:
+    step, tensors = int(run.steps[rows[0]]), run.tensors
+    cause = run.explanations.get(step, {}).get("cause")
+    if cause in ("input", "weight", "forward", "backward", "loss"):
+        return f" The explanation of step {step:,} says where it began."
+    first = next(tensors.details(rows[:1]), None) if tensors else None
+    if tensors is None or first is None or len(first.nonfinite) <= ONE_LAYER:
         return _blame(run, rows, "tensor at fault")
-    last = first.nonfinite[-1]
-    where = "the batch and the loss" if last == run.tensors.names[-1] else "what follows it"
+    broken, last = set(first.nonfinite), tensors.worst(first)
+    spared = [name for name in tensors.names if name not in broken]
+    seen = f" At step {step:,} it was in {len(broken):,} tensors."
+    if last is None:
+        where = f"what comes before {listed(spared, 4)}" if spared else "the batch and the loss"
+        return f"{seen} The log sorts them by name, so the last layer is unknown: look at {where}."
+    ends = not spared or (last == tensors.names[-1] and not is_sorted(tensors.names))
     return (
-        f" At step {run.steps[rows[0]]:,} it was in {len(first.nonfinite):,} tensors. The last of "
-        f"them, where backward met it, is {quoted(last)}: look at that layer, and at {where}."
+        f"{seen} The last of them, where backward met it, is {quoted(last)}: look at that layer, "
+        f"and at {'the batch and the loss' if ends else 'what follows it'}."
     )
 
 
@@ -106,7 +114,7 @@ def _lowest(run: Run) -> np.ndarray:
     if len(norms) < _ENOUGH:
         return lowest
     opening = np.sort(norms[:_OPENING])[1]
-    chance = opening > percentiles(norms[len(norms) // 2 :], [1])[0] / 2
+    chance = opening > np.percentile(norms[len(norms) // 2 :], 1) / 2
     return lowest if chance else np.minimum(lowest, opening)
 
 
@@ -300,22 +308,12 @@ def _clipped_earlier(run: Run) -> Finding | None:
     return Finding("warning", claim, meaning)
 
 
-def _limit(run: Run) -> Iterator[Finding]:
-    if (limit := suggested_limit(run)) is not None:
-        over = percent((run.finite & (run.norms > limit)).sum(), len(run.steps))
-        yield Finding(
-            "advice",
-            f"A limit of {limit:g} would clip {over} of these steps",
-            "it lies above nine in ten of the ordinary norms, so it is a fair one to try.",
-        )
-
-
 def suggested_limit(run: Run) -> float | None:
     """The 90th percentile of the norms before any lasting rise, spikes left out, rounded up."""
     calm = run.finite & ~run.spikes & (run.usual / _RISE <= _lowest(run))
     if calm.sum() < _ENOUGH / 2 or run.order != 2 or _clipped_earlier(run):
         return None
-    exact = percentiles(run.norms[calm], [90])[0]
+    exact = np.percentile(run.norms[calm], 90)
     digits, power = f"{exact:.1e}".split("e")
     limit = float(f"{float(digits) + 0.1 * (float(f'{digits}e{power}') < exact):.1f}e{power}")
     return limit if 0 < limit < np.inf else None

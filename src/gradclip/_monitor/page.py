@@ -9,6 +9,9 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from gradclip._core.display import printable
 from gradclip._monitor import summary
@@ -83,12 +86,10 @@ def render(runs: Sequence[Run], library: str) -> str:
         for name, run in zip(names, runs, strict=True)
     ]
     scripts = [library.replace("</script", r"<\/script"), _asset("page.js")]
-    hashes = " ".join(f"'sha256-{_hash(script)}'" for script in scripts)
+    digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()) for script in scripts)
+    hashes = " ".join(f"'sha256-{digest.decode()}'" for digest in digests)
     title = _text(names[0]) if len(runs) == 1 else f"{len(runs)} runs compared"
-    sections = [
-        _section(index, run, data[index]["heat"] is not None, data[index]["thinned"])
-        for index, run in enumerate(runs)
-    ]
+    sections = [_section(run, data[index], hidden=index > 0) for index, run in enumerate(runs)]
     packed = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", r"\u003c")
     return f"""<!doctype html>
 <html lang="en">
@@ -118,10 +119,6 @@ style-src 'unsafe-inline'; img-src data: blob:">
 
 def _asset(name: str) -> str:
     return (_HERE / name).read_text(encoding="utf-8")
-
-
-def _hash(script: str) -> str:
-    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
 
 
 def _text(text: str) -> str:
@@ -226,20 +223,20 @@ def _trouble(run: Run) -> str:
     return " · ".join(x for x in claims if not (handled and x.startswith("NaN or inf")))
 
 
-def _section(index: int, run: Run, heat: bool, thinned: bool) -> str:
+def _section(run: Run, data: dict[str, Any], *, hidden: bool) -> str:
     rules = f" · rules: <code>{_text(summary.rules_text(run))}</code>" if run.rules else ""
     parts = [
         f'<p class="origin">{_text(shorten(summary.origin(run), 200))}{rules}</p>',
         f'<dl class="tiles">{"".join(_tiles(run))}</dl>',
-        _norm_card(run, thinned),
+        _norm_card(run, data["thinned"]),
         _card("Findings", _findings(run)),
         _explanations(run),
-        _heat_card() if heat else "",
-        f'<div class="pair">{_histogram_card(run)}{_culprits(run)}</div>',
+        _heat_card() if data["heat"] else "",
+        f'<div class="pair">{_histogram_card() if data["histogram"] else ""}{_culprits(run)}</div>',
         _card("Worst steps", _worst(run), "Choose a step to zoom in on it."),
         "".join(f'<p class="note">{_text(note)}</p>' for note in run.notes),
     ]
-    return f'<section class="run"{" hidden" * (index > 0)}>{"".join(parts)}</section>\n'
+    return f'<section class="run"{" hidden" * hidden}>{"".join(parts)}</section>\n'
 
 
 def _norm_card(run: Run, thinned: bool) -> str:
@@ -294,7 +291,7 @@ def _tiles(run: Run) -> Iterator[str]:
     )
     tiles.append(("Spikes", f"{run.spikes.sum():,}", first))
     if run.finite.any():
-        high = summary.percentiles(run.norms[run.finite], [90])[0]
+        high = np.percentile(run.norms[run.finite], 90)
         rows = run.norms == found["max_norm"]
         top = f"at step {run.steps[rows.argmax()]:,}" if rows.any() else "between logged steps"
         tiles.append(("Median norm", number(found["median_norm"]), f"90% below {number(high)}"))
@@ -320,34 +317,31 @@ def _heat_card() -> str:
     )
 
 
-def _histogram_card(run: Run) -> str:
-    if not (run.finite & (run.norms > 0)).any():
-        return ""
+def _histogram_card() -> str:
     chart = _chart("histogram", "A histogram of the norms")
     return _card("Spread of the norm", chart, "Steps by their norm. Both scales are logarithmic.")
 
 
 def _culprits(run: Run) -> str:
-    found = summary.culprits(run)[:_CULPRITS]
-    if not found:
-        empty = "No step was clipped, skipped or a spike."
-        if run.tensors is None:
-            empty = "This log names no tensors. One written with gradclip's <code>log=</code> does."
+    if run.tensors is None:
+        empty = "This log names no tensors. One written with gradclip's <code>log=</code> does."
         return _card("Culprits", f'<p class="empty">{empty}</p>')
-    most = max(culprit.steps for culprit in found)
+    if not (found := summary.culprits(run, run.tensors.names)[:_CULPRITS]):
+        empty = "No tensor can be blamed for a clip, a skip or a spike."
+        return _card("Culprits", f'<p class="empty">{empty}</p>')
+    most = max(steps for _, steps, _, _ in found)
     rows = [
         [
-            f'<code>{_text(shorten(x.name))}</code><i style="width:{x.steps / most:.1%}"></i>',
-            f"{x.steps:,}",
-            f"{x.spikes:,}",
-            f"{x.nonfinite:,}" if run.nonfinite.any() else "",
+            f'<code>{_text(shorten(name))}</code><i style="width:{steps / most:.1%}"></i>',
+            f"{steps:,}",
+            f"{spikes:,}",
+            f"{broken:,}" if run.nonfinite.any() else "",
         ]
-        for x in found
+        for name, steps, spikes, broken in found
     ]
+    table = _table("culprits", ["Tensor", "Steps", "Spikes", "NaN, inf"], rows)
     hint = "How often each was the worst tensor of a clipped, skipped or spiking step."
-    return _card(
-        "Culprits", _table("culprits", ["Tensor", "Steps", "Spikes", "NaN, inf"], rows), hint
-    )
+    return _card("Culprits", table, hint)
 
 
 def _worst(run: Run) -> str:
@@ -355,12 +349,12 @@ def _worst(run: Run) -> str:
         [
             _step_button(x.step),
             number(x.norm),
-            "" if x.times_usual is None else f"{number(x.times_usual)}×",
-            "" if x.after is None else number(x.after),
+            x.times_usual and f"{x.times_usual}×",
+            x.after,
             x.fate and f'<span class="badge {x.fate.split()[-1]}">{x.fate}</span>',
             " ".join(
-                f'<span class="suspect"><code>{_text(name)}</code>&nbsp;{norm}</span>'
-                for name, norm in summary.suspects_text(x)
+                f'<span class="suspect"><code>{_text(shorten(k))}</code>&nbsp;{number(v)}</span>'
+                for k, v in x.tensors.items()
             ),
         ]
         for x in summary.worst_steps(run)

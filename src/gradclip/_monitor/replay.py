@@ -1,10 +1,11 @@
 """What other rules would have done to a run's norms. The core decides, as it does in training."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from gradclip._core.backend import Backend
 from gradclip._core.options import Guard
 from gradclip._core.plan import Plan
 from gradclip._monitor.progress import progress
@@ -23,20 +24,9 @@ CAVEAT = (
 )
 
 _GLOBAL = (GlobalNorm, AutoClip, ZClip, SkipSpikes)
-_STRETCH = 2000
 
 
-class Replayed(NamedTuple):
-    after: np.ndarray
-    clipped: np.ndarray
-    skipped: np.ndarray
-
-    def figures(self) -> dict[str, Any]:
-        """A skipped step applies no gradient, so it has no norm to count."""
-        return figures(len(self.after), self.after[~self.skipped], self.clipped, self.skipped)
-
-
-class _OneNorm:
+class _OneNorm(Backend):
     """A backend of one tensor, of which only the norm is known. Norm rules ask for no more."""
 
     norm = 0.0
@@ -73,26 +63,22 @@ def _need(rule: Rule) -> str | None:
     return None
 
 
-def replay(run: Run, rules: Sequence[Rule]) -> Replayed:
+def replay(run: Run, rules: Sequence[Rule]) -> dict[str, Any]:
+    """The figures under these rules. A skipped step applies no gradient, so it has no norm."""
     if run.order != 2:
         raise InputError(
             f"{run.path}: {run.column!r} is the {run.order:g}-norm, and replay needs the 2-norm."
         )
     plan = Plan(rules, [Entry("all")], Guard(max_skips=None))
-    backend: Any = _OneNorm()
-    state, size = plan.start(HOST), len(run.steps)
-    done = Replayed(np.empty(size), np.empty(size, bool), np.empty(size, bool))
+    backend, state, size = _OneNorm(), plan.start(HOST), len(run.steps)
+    after, clipped, skipped = np.empty(size), np.empty(size, bool), np.empty(size, bool)
     with progress("Replaying") as show:
-        for start in range(0, size, _STRETCH):
-            part, rows = slice(start, start + _STRETCH), []
-            for step, norm in zip(run.steps[part].tolist(), run.norms[part].tolist(), strict=True):
-                backend.norm = norm
-                state, outcome, _ = plan.run(HOST, backend, state, plan.limits(HOST, step, None))
-                rows.append((outcome.norm_after, outcome.clipped, outcome.skipped))
-            for column, values in zip(done, zip(*rows, strict=True), strict=True):
-                column[part] = values
-            show(start / size)
-    return done
+        for row in range(size):
+            backend.norm, limits = run.norms.item(row), plan.limits(HOST, run.steps.item(row), None)
+            state, done, _ = plan.run(HOST, backend, state, limits)
+            after[row], clipped[row], skipped[row] = done.norm_after, done.clipped, done.skipped
+            show(row / size)
+    return figures(size, after[~skipped], clipped, skipped)
 
 
 def warnings_for(run: Run) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradclip._core.depth import deepest
 from gradclip._core.spikes import SPIKE, WINDOW
 from gradclip._monitor.wording import count
 
@@ -30,6 +31,10 @@ class Detail(NamedTuple):
     """Worst first. Empty where the log names none."""
     nonfinite: list[str]
 
+    def ranked(self) -> list[str]:
+        norms = self.norms
+        return self.nonfinite[::-1] or self.culprits or sorted(norms, key=lambda x: -norms[x])
+
 
 class Series(NamedTuple):
     """A number beside the norm, on steps of its own, in order. A NaN is one that was logged."""
@@ -38,15 +43,19 @@ class Series(NamedTuple):
     values: np.ndarray
 
 
-@dataclass
-class Tensors:
-    names: list[str]
-    blamed: np.ndarray
-    """For each row of the run, the index in `names` of its worst tensor, or -1."""
+class Tensors(NamedTuple):
+    names: tuple[str, ...]
+    named: np.ndarray
+    """For each finite row, the index in `names` of the worst tensor that the log names, or -1."""
     complete: np.ndarray
     """For each row, whether the norm of every tensor is known."""
     details: Callable[[np.ndarray], Iterator[Detail]]
     """Reads these rows, in any order. They are not kept: a long log has too many."""
+
+    def worst(self, detail: Detail) -> str | None:
+        if detail.nonfinite:
+            return deepest(tuple(detail.nonfinite), self.names)
+        return next(iter(detail.ranked()), None)
 
 
 @dataclass
@@ -117,6 +126,18 @@ class Run:
     @cached_property
     def spikes(self) -> np.ndarray:
         return self.finite & (self.norms / SPIKE > self.usual)
+
+    @cached_property
+    def blamed(self) -> np.ndarray:
+        """For each row, the index of its worst tensor, or -1."""
+        if self.tensors is None:
+            return np.full(len(self.steps), -1)
+        blamed, places = self.tensors.named, {x: i for i, x in enumerate(self.tensors.names)}
+        # A new writer has no usual norm yet, so it names no culprits on its first step.
+        unnamed = np.flatnonzero(self.nonfinite | (self.spikes & (blamed < 0)))
+        for detail in self.tensors.details(unnamed):
+            blamed[detail.row] = places.get(self.tensors.worst(detail) or "", -1)
+        return blamed
 
 
 def latest(steps: np.ndarray) -> np.ndarray:

@@ -1,36 +1,26 @@
 """The figures of a run, and its worst steps. The terminal and the page both show these."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradclip._monitor.run import Detail, Run
+from gradclip._monitor.run import Detail, Run, Tensors
 from gradclip._monitor.wording import count, number, percent, shorten
 
 _LARGEST, _BROKEN, _NAMES = 6, 3, 3
 
 
 class Worst(NamedTuple):
+    """One of the worst steps. A text is empty where the log cannot tell."""
+
     step: int
     norm: float
-    after: float | None
-    times_usual: float | None
+    times_usual: str
+    after: str
     fate: str
     tensors: dict[str, float]
     """Worst first, each with its norm."""
-
-
-class Culprit(NamedTuple):
-    name: str
-    steps: int
-    spikes: int
-    nonfinite: int
-
-
-def percentiles(norms: np.ndarray, wanted: Sequence[float]) -> list[float]:
-    return [float(x) for x in np.percentile(norms, wanted)]
 
 
 def figures(
@@ -86,7 +76,7 @@ def rules_text(run: Run) -> str:
     return "; ".join(texts + more)
 
 
-def fate(run: Run, row: int) -> str:
+def _fate(run: Run, row: int) -> str:
     if run.skipped is not None and run.skipped[row]:
         return "skipped"
     if run.nonfinite[row]:
@@ -98,49 +88,38 @@ def fate(run: Run, row: int) -> str:
 
 def worst_steps(run: Run) -> list[Worst]:
     """The first steps with NaN or inf, and then the largest norms."""
-    sound = np.flatnonzero(~run.nonfinite)
-    if len(sound) > _LARGEST:  # so that a long run is not sorted
-        sound = sound[run.norms[sound] >= np.partition(run.norms[sound], -_LARGEST)[-_LARGEST]]
-    largest = sound[np.argsort(-run.norms[sound], kind="stable")[:_LARGEST]]
+    finite = np.flatnonzero(~run.nonfinite)
+    if len(finite) > _LARGEST:  # so that a long run is not sorted
+        finite = finite[run.norms[finite] >= np.partition(run.norms[finite], -_LARGEST)[-_LARGEST]]
+    largest = finite[np.argsort(-run.norms[finite], kind="stable")[:_LARGEST]]
     rows = np.concatenate([np.flatnonzero(run.nonfinite)[:_BROKEN], largest])
-    details = {} if run.tensors is None else {x.row: x for x in run.tensors.details(rows)}
-    found = []
-    for row in rows.tolist():
-        norm = float(run.norms[row])
-        times = norm / float(run.usual[row])
-        found.append(
-            Worst(
-                int(run.steps[row]),
-                norm,
-                None if run.after is None else float(run.after[row]),
-                times if math.isfinite(times) else None,
-                fate(run, row),
-                _suspects(details[row]) if row in details else {},
-            )
+    tensors = run.tensors
+    suspects = {x.row: _suspects(tensors, x) for x in tensors.details(rows)} if tensors else {}
+    return [
+        Worst(
+            int(run.steps[row]),
+            float(run.norms[row]),
+            number(times) if math.isfinite(times := run.norms[row] / run.usual[row]) else "",
+            "" if run.after is None else number(run.after[row]),
+            _fate(run, row),
+            suspects.get(row, {}),
         )
-    return found
+        for row in rows.tolist()
+    ]
 
 
-def _suspects(detail: Detail) -> dict[str, float]:
-    norms = detail.norms
-    names = detail.nonfinite[::-1] or detail.culprits or sorted(norms, key=lambda x: -norms[x])
+def _suspects(tensors: Tensors, detail: Detail) -> dict[str, float]:
+    worst, norms = tensors.worst(detail), detail.norms
     # A tensor whose NaN was zeroed has a finite norm, which would hide why it is named.
     return {
         name: math.nan if detail.nonfinite and norms.get(name, 0) < math.inf else norms[name]
-        for name in names[:_NAMES]
+        for name in sorted(detail.ranked(), key=lambda name: name != worst)[:_NAMES]
     }
 
 
-def suspects_text(worst: Worst) -> list[tuple[str, str]]:
-    return [(shorten(name), number(norm)) for name, norm in worst.tensors.items()]
-
-
-def culprits(run: Run) -> list[Culprit]:
-    """The worst tensors of the steps that were clipped, skipped, spikes or not finite."""
-    if run.tensors is None:
-        return []
-    blamed, names = run.tensors.blamed, run.tensors.names
-    trouble = run.spikes | run.nonfinite
+def culprits(run: Run, names: tuple[str, ...]) -> list[tuple[str, int, int, int]]:
+    """The tensors that were worst on troubled steps: on how many, how many spikes, how many NaN."""
+    trouble, blamed = run.spikes | run.nonfinite, run.blamed
     for flags in (run.clipped, run.skipped):
         trouble = trouble if flags is None else trouble | flags
     steps, spikes, broken = (
@@ -148,6 +127,4 @@ def culprits(run: Run) -> list[Culprit]:
         for rows in (trouble, run.spikes, run.nonfinite)
     )
     order = np.lexsort((-steps, -(spikes + broken)))
-    return [
-        Culprit(names[i], int(steps[i]), int(spikes[i]), int(broken[i])) for i in order if steps[i]
-    ]
+    return [(names[i], steps[i], spikes[i], broken[i]) for i in order if steps[i]]

@@ -12,7 +12,7 @@ import numpy as np
 from gradclip._core.display import printable
 from gradclip._monitor import summary
 from gradclip._monitor.findings import findings, suggested_limit
-from gradclip._monitor.replay import CAVEAT, Replayed, warnings_for
+from gradclip._monitor.replay import CAVEAT
 from gradclip._monitor.run import Run, Series
 from gradclip._monitor.wording import number, shorten
 
@@ -50,42 +50,28 @@ def _figures(series: Series | None) -> dict[str, Any]:
     return summary.figures(0, np.zeros(0) if series is None else series.values, None, None)
 
 
-def summary_text(run: Run, command: Sequence[str], limit: float | None, *, blocks: bool) -> str:
-    """`command` names the log as the user did. `blocks` is whether ▁▂▃ can be shown."""
-    return _text(_summary_lines(run, command, limit, blocks))
-
-
-def replay_json(run: Run, rules: str, replayed: Replayed) -> dict[str, Any]:
-    return replayed.figures() | {"rules": rules, "warnings": [CAVEAT, *warnings_for(run)]}
-
-
-def replay_text(run: Run, rules: str, replayed: Replayed) -> str:
+def replay_lines(run: Run, rules: str, replayed: dict[str, Any]) -> list[str]:
     steps = len(run.steps)
     columns = {"unclipped": summary.figures(steps, run.norms, None, None)}
     if run.after is not None:
         taken = run.after if run.skipped is None else run.after[~run.skipped]
         columns["as logged"] = summary.figures(steps, taken, run.clipped, run.skipped)
-    columns["replayed"] = replayed.figures()
+    columns["replayed"] = replayed
     rows = [["", *columns]]
     for label, key in (("Clipped", "clipped"), ("Skipped", "skipped")):
-        rows.append(
-            [
-                label,
-                *("" if x[key] is None else summary.share(x[key], steps) for x in columns.values()),
-            ]
-        )
+        shares = ("" if x[key] is None else summary.share(x[key], steps) for x in columns.values())
+        rows.append([label, *shares])
     for label, key in (("Median norm", "median_norm"), ("Largest norm", "max_norm")):
         rows.append([label, *(number(x[key]) for x in columns.values())])
     facts = [["Steps", f"{steps:,} ({summary.span(run)})"], ["Replayed", shorten(rules, 300)]]
     if run.rules:
         facts.insert(1, ["As logged", summary.rules_text(run)])
-    lines = [_title(run), "", *_table(facts, "<<"), "", *_table(rows, "<>>>"), ""]
-    return _text(iter([*lines, *_wrapped(CAVEAT, "")]))
+    tables = [*_table(facts, "<<"), "", *_table(rows, "<>>>")]
+    return [_title(run), "", *tables, "", *_wrapped(CAVEAT, "")]
 
 
-def _summary_lines(
-    run: Run, command: Sequence[str], given: float | None, blocks: bool
-) -> Iterator[str]:
+def summary_lines(run: Run, log: Sequence[str], given: float | None, blocks: bool) -> Iterator[str]:
+    """`log` names the log as the user did. `blocks` is whether ▁▂▃ can be shown."""
     yield from (_title(run), "", *_table(list(_facts(run, blocks)), "<<"), "", "Findings")
     for finding in findings(run):
         yield from _wrapped(str(finding), f"  {_SIGNS[finding.level]} ")
@@ -100,10 +86,10 @@ def _summary_lines(
         yield from ("", "Notes")
         for note in run.notes:
             yield from _wrapped(note, "  - ")
-    log, option = shlex.join(command), f" --limit {given:g}" if given else ""
-    yield from ("", "Next", f"  gradclip report {log}{option} -o report.html")
+    words, option = shlex.join(log), f" --limit {given:g}" if given else ""
+    yield from ("", "Next", f"  gradclip report {words}{option} -o report.html")
     if (limit := suggested_limit(run)) is not None:
-        yield f'  gradclip replay {log} --rules "GlobalNorm({limit:g})"'
+        yield f'  gradclip replay {words} --rules "GlobalNorm({limit:g})"'
 
 
 def _title(run: Run) -> str:
@@ -120,7 +106,7 @@ def _facts(run: Run, blocks: bool) -> Iterator[list[str]]:
         yield [label, summary.share(amount, run.covered) + scope * (amount == 0 and not run.totals)]
     yield ["NaN or inf", summary.share(int(run.nonfinite.sum()), steps) + scope]
     if run.finite.any():
-        high = map(number, summary.percentiles(run.norms[run.finite], [90, 99]))
+        high = map(number, np.percentile(run.norms[run.finite], [90, 99]))
         middle = "median {}, 90% below {}, 99% below {}".format(number(found["median_norm"]), *high)
         yield ["Norm", f"{middle}, largest {number(found['max_norm'])}"]
     for label, series in (("Loss", run.loss), ("Rate", run.lr), ("Update ratio", run.update_ratio)):
@@ -145,10 +131,9 @@ def _sparkline(run: Run, width: int = 60) -> str:
 
 def _worst_rows(run: Run) -> list[list[str]]:
     rows = [["step", "norm", "x usual", "after", "outcome", "tensors"]]
-    for worst in summary.worst_steps(run):
-        known = [number(x) if x is not None else "" for x in (worst.times_usual, worst.after)]
-        tensors = ", ".join(f"{name} ({norm})" for name, norm in summary.suspects_text(worst))
-        rows.append([f"{worst.step:,}", number(worst.norm), *known, worst.fate, tensors])
+    for x in summary.worst_steps(run):
+        tensors = ", ".join(f"{shorten(name)} ({number(norm)})" for name, norm in x.tensors.items())
+        rows.append([f"{x.step:,}", number(x.norm), x.times_usual, x.after, x.fate, tensors])
     for column in zip(range(6), *rows[1:], strict=True):
         if not any(column[1:]):
             rows[0][column[0]] = ""
@@ -173,7 +158,3 @@ def _wrapped(text: str, sign: str) -> list[str]:
         break_long_words=False,
         break_on_hyphens=False,
     )
-
-
-def _text(lines: Iterator[str]) -> str:
-    return "\n".join(map(printable, lines))

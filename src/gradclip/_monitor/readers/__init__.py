@@ -1,8 +1,6 @@
 """Finds the log that a path means, tells its format from its text, and reads it."""
 
-import contextlib
 import glob
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -10,13 +8,12 @@ from itertools import groupby
 
 from gradclip._monitor.readers import console, foreign, own_log, records, tables
 from gradclip._monitor.readers.cells import Sheet
-from gradclip._monitor.readers.columns import MissingColumn, is_wanted
+from gradclip._monitor.readers.columns import holds
 from gradclip._monitor.readers.events import Events
 from gradclip._monitor.readers.source import Source, is_remark
 from gradclip._monitor.run import InputError, Run
 from gradclip._monitor.wording import listed
 
-_DOCUMENT = re.compile(r'\{\s*["}]|\[\s*([{\]]|\[\s*(\[|[\d.e+]+\s*,))')
 _EVENTS = "**/*tfevents*"
 _IN_A_FOLDER = (
     *("trainer_state.json", "checkpoint-*/trainer_state.json", "metrics.csv"),
@@ -25,30 +22,27 @@ _IN_A_FOLDER = (
 )
 
 
-def read(paths: Sequence[str], names: Sequence[str] = (), *options: str | None) -> list[Run]:
-    """A run for each path, and for each column of `names`. `options` go to `foreign.read`."""
-    runs: list[Run] = []
-    missing: dict[str, list[InputError]] = {name: [] for name in names or [""]}
-    for path in paths:
-        before, (source, sheet) = len(runs), _open(path, names)
-        runs += [own_log.read(source)] if sheet is None else []
-        for name, errors in missing.items():
-            try:
-                runs += [foreign.read(source, sheet, name, *options)] if sheet else []
-            except MissingColumn as error:
-                errors.append(error)
-        if len(runs) == before:
-            raise errors[-1]
-    others = len({run.path for run in runs if run.column is not None})
-    if nowhere := [errors for errors in missing.values() if len(errors) >= others > 0]:
-        raise nowhere[0][-1]
-    if not others and (names or any(options)):
+def read(paths: list[str], names: Sequence[str] = (), step: str = "", mark: str = "") -> list[Run]:
+    """A run for each path, and for each column of `names`. A log may lack some of those."""
+    logs = [_open(path, names) for path in paths]
+    held = [[x for x in names if sheet and holds(sheet.names, [x])] for _, sheet in logs]
+    nowhere = [name for name in names if not any(name in own for own in held)]
+    if (names or step or mark) and not any(sheet for _, sheet in logs):
         raise InputError("--column, --step-column and --decimal have no effect on a gradclip log.")
+    runs = []
+    for (source, sheet), own in zip(logs, held, strict=True):
+        if sheet is None:
+            runs.append(own_log.read(source))
+        else:  # a column that is missing raises
+            wanted = nowhere or own or names or [""]
+            runs += [foreign.read(source, sheet, name, step, mark) for name in wanted]
     return runs
 
 
 def _open(path: str, asked: Sequence[str]) -> tuple[Source, Sheet | None]:
-    for pattern in _IN_A_FOLDER if os.path.isdir(path) else ():
+    if not os.path.isdir(path):
+        return (source := Source(path)), _sheet(source, asked)
+    for pattern in _IN_A_FOLDER:
         found = sorted(glob.glob(os.path.join(glob.escape(path), pattern), recursive=True))
         if found and pattern == _EVENTS:
             return _events(sorted(found, key=os.path.split), path, asked)
@@ -58,16 +52,13 @@ def _open(path: str, asked: Sequence[str]) -> tuple[Source, Sheet | None]:
             raise InputError(f"{path}: the folder holds several logs: {listed(found)}. Name one.")
         if found:
             return _open(found[0], asked)
-    if os.path.isdir(path):
-        raise InputError(f"{path}: the folder holds no trainer_state.json, events or other log.")
-    source = Source(path)
-    return source, _sheet(source, asked)
+    raise InputError(f"{path}: the folder holds no trainer_state.json, events or other log.")
 
 
 def _events(files: list[str], path: str, asked: Sequence[str]) -> tuple[Source, Sheet]:
     """The files of one folder are one run, resumed. Their names start with the time."""
     found = [Events(Source(x), list(group)) for x, group in groupby(files, os.path.dirname)]
-    runs = [x for x in found if any(is_wanted(name, asked) for name in x.names)]
+    runs = [x for x in found if holds(x.names, asked)]
     runs = [x for x in runs if os.path.basename(x.source.path) != "validation"] or runs  # Keras
     if len(runs) > 1:
         folders = listed([x.source.path for x in runs])
@@ -90,13 +81,13 @@ def _sheet(source: Source, asked: Sequence[str]) -> Sheet | None:
         raise source.error("the file is empty, and so holds no gradient norms.")
     if any(line[0] == "{" and f'"{own_log.KEY}"' in line for line in filled[:10]):
         return None
-    if _DOCUMENT.match(body := records.REMARK.sub("", start).strip()) and _ends_there(body):
-        return records.document(source)
+    if records.is_document(start):
+        return records.document(source, asked)
     if 2 * sum(bool(re.match(r'\{\s*"', line)) for line in filled) > len(filled):
         return records.Records("JSON Lines", source.records)
     header = tables.find_header(head, asked)
-    printed = sum(any(is_wanted(x[0], asked) for x in console.pairs(y)) for y in head)
-    if header and header.rows > printed and any(is_wanted(x, asked) for x in header.cells):
+    printed = sum(holds([x[0] for x in console.pairs(y)], asked) for y in head)
+    if header and header.rows > printed and holds(header.cells, asked):
         return tables.Table(source, head, header)
     if (sheet := console.Console(source, asked)).names:
         return sheet
@@ -106,10 +97,3 @@ def _sheet(source: Source, asked: Sequence[str]) -> Sheet | None:
         return tables.Table(source, head, header)
     seen = f" It prints {listed(sheet.aside)}. Name one with --column." if sheet.aside else ""
     raise source.error(f"no line prints a gradient norm, and no table holds one.{seen}")
-
-
-def _ends_there(start: str) -> bool:
-    """Whether nothing follows the first JSON, as in JSON Lines or after printed settings."""
-    with contextlib.suppress(ValueError):
-        return not start[json.JSONDecoder().raw_decode(start)[1] :].strip("\0\x1a")
-    return not re.match(r"\{.*\}\s*\n", start)

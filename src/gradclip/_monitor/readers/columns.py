@@ -51,10 +51,6 @@ class Columns(NamedTuple):
     order: float
 
 
-class MissingColumn(InputError):
-    """One of several logs may lack a column that another has."""
-
-
 @functools.lru_cache(1 << 12)
 def words(name: str) -> str:
     """`"train/gradNorm"` and `"Train Grad_Norm "` are both `"train grad norm"`."""
@@ -81,11 +77,11 @@ def is_norm(name: str) -> bool:
     return bool(_NORM.search(text)) and not _NOT_BEFORE.search(text)
 
 
-def is_wanted(name: str, asked: Sequence[str] = ()) -> bool:
-    """Whether it is one of the columns that were asked for or, without any, may be the norm."""
+def holds(names: Sequence[str], asked: Sequence[str] = ()) -> bool:
+    """Whether one of them is a column that was asked for or, without any, may be the norm."""
     if asked:
-        return bool(named(asked, name) or named(asked, _metric(name)))
-    return is_norm(name) or bool(_BARE.fullmatch(words(_metric(name))))
+        return any(named(asked, x) or named(asked, _metric(x)) for x in names)
+    return any(is_norm(x) or _BARE.fullmatch(words(_metric(x))) for x in names)
 
 
 def is_total(name: str) -> bool:
@@ -142,7 +138,7 @@ def _metric(name: str) -> str:
 
 
 def _norm(names: Sequence[str]) -> str:
-    found = list(filter(is_norm, names)) or list(filter(is_wanted, names))
+    found = list(filter(is_norm, names)) or [x for x in names if holds([x])]
     found = [x for x in found if not _EVALUATION.search(words(_metric(x)))] or found
     # Lightning's mean over an epoch stands beside the value of each step.
     found = [x for x in found if "epoch" not in words(_metric(x)).split()] or found
@@ -167,7 +163,7 @@ def _asked(names: Sequence[str], wanted: str, option: str) -> str:
     if found:
         raise InputError(f"{option} {quoted(wanted)} is ambiguous: it fits {listed(found)}.")
     nearest = difflib.get_close_matches(wanted, [x for x in names if len(x) < 500], 12, 0)
-    raise MissingColumn(f"{option} {quoted(wanted)} is no column. The nearest: {listed(nearest)}.")
+    raise InputError(f"{option} {quoted(wanted)} is no column. The nearest: {listed(nearest)}.")
 
 
 def _step_text(name: str) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import compress, count, groupby
 
 from gradclip._monitor.readers.cells import Cells, Sheet, narrow
-from gradclip._monitor.readers.columns import COUNTER, is_step, is_total, is_wanted, words
+from gradclip._monitor.readers.columns import COUNTER, holds, is_step, is_total, words
 from gradclip._monitor.readers.source import Source
 
 _NAME = (
@@ -30,13 +30,19 @@ _UNNAMED = {
     f"leading {COUNTER}": re.compile(r"\A *(\d+)/(\d+):?\s+(?![\d\s])"),  # not a date and time
     "[epoch]": re.compile(r"\[ *(\d+)(?:/\d+)?\] *\[ *\d+/()"),
 }
+# A count may stand between a name and its value: "Train loss 10 3.5", "loss at epoch 2: 3.5".
+_COUNT_FIRST = re.compile(
+    r"(oss|orm)(?: (?:at|for|after|in|on)|)( step| iter\w*| batch| epoch|)[ \[](\d+)\]?[:= ]+"
+    r"(-?\d+\.\d+(?:[eE][-+]?\d+|)|\d+[eE][-+]\d+|nan|inf)(?![\w%/:-]|\.\d)"
+)
 _OTHERS = ("max", "val", "eval", "valid", "validation", "test")  # "val loss" is not "loss"
 _RANK = re.compile(r"(?:(?:^|[\[(])rank[ :=_]?|\[default|\[\d+,(?=\d+\]<)|^ *(?=\d+: ))(\d+)", re.I)
 _RECORDS, _TRIES, _NEARBY = 2000, 100_000, 100
 
 
 def _plain(text: str) -> str:
-    return narrow(re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", text).replace("\xa0", " "))
+    text = narrow(re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", text).replace("\xa0", " "))
+    return _COUNT_FIRST.sub(lambda x: f"{x[1]} {x[4]},{x[2] or ' itr'} {x[3]},", text)
 
 
 def pairs(line: str) -> list[tuple[str, str, str, str]]:
@@ -50,7 +56,7 @@ class Console(Sheet):
 
     def __init__(self, source: Source, asked: Sequence[str]) -> None:
         self.source = source
-        self._is_norm = lambda name: is_wanted(name, asked)
+        self._is_norm = lambda name: holds([name], asked)
         self.totals: dict[str, int] = {}
         self.signs: Counter[str] = Counter()  # every name: how much oftener it has a sign than none
         records = list(self._sample(asked))

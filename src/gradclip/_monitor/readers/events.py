@@ -63,8 +63,8 @@ class Events(Sheet):
                         data = file.read(min(int.from_bytes(header[:8], "little"), size))
                         event, checksum = Event.FromString(data), file.read(4)
                         used = wanted and any(x.tag in wanted for x in event.summary.value)
-                        sound = not used or masked_crc32c(data).to_bytes(4, "little") == checksum
-                        if len(checksum) < 4 or not sound:
+                        whole = not used or masked_crc32c(data).to_bytes(4, "little") == checksum
+                        if len(checksum) < 4 or not whole:
                             raise DecodeError
                         yield event
                         show(file.tell() / size)

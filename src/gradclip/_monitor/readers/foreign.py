@@ -1,12 +1,10 @@
 """Makes a run of the log of another tool."""
 
-import math
 import os
 import re
 from array import array
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +13,6 @@ from gradclip._monitor.readers import columns
 from gradclip._monitor.readers.cells import Pair, Sheet, at, is_whole, numbers
 from gradclip._monitor.readers.columns import COUNTER, ROW, Columns, is_step, words
 from gradclip._monitor.readers.events import Events
-from gradclip._monitor.readers.records import TRAINER
 from gradclip._monitor.readers.source import Source
 from gradclip._monitor.run import Detail, InputError, Run, Series, Tensors, latest, repeats_note
 from gradclip._monitor.wording import count, number, quoted
@@ -26,7 +23,8 @@ Placed = tuple[Pair | None, Pair]  # the steps if there are any, and the norms t
 _OTHER_SCALAR = re.compile(r"\b(loss|accuracy|acc|learning rate|lr|(weight|param)\w* norm)\b")
 
 
-def read(source: Source, sheet: Sheet, column: str, asked: Any = "", mark: Any = "") -> Run:
+def read(source: Source, sheet: Sheet, column: str, asked: str, mark: str) -> Run:
+    """`column`, `asked` and `mark` are the options --column, --step-column and --decimal."""
     chosen = _choose(source, sheet, column, asked)
     found = _numbers(source, sheet, chosen, sheet.settle_mark(chosen.norm, mark))
     written, (lines, norms) = _steps(source, sheet, chosen, found, asked)
@@ -51,18 +49,12 @@ def read(source: Source, sheet: Sheet, column: str, asked: Any = "", mark: Any =
 
 
 def _choose(source: Source, sheet: Sheet, column: str, step_column: str) -> Columns:
-    hopeful = any("norm" in x.lower() and not x.startswith("eval_") for x in sheet.names)
-    if not column and sheet.kind == TRAINER and not hopeful:
-        raise source.error(
-            "it holds no gradient norms. Trainer logs grad_norm from transformers 4.38 on, every "
-            "logging_steps steps. Upgrade, or use gradclip.transformers.ClipCallback with log=."
-        )
     if isinstance(sheet, Events) and len(sheet.names) == 1:
         raise source.error("it holds no scalars: it is not flushed yet, cut short, or compressed.")
     try:
         chosen = columns.choose(sheet.names, sheet.aside, column, step_column)
     except InputError as error:
-        raise type(error)(f"{source.path}: {error}") from None
+        raise source.error(str(error)) from None
     # TensorBoard's export calls every scalar "Value". Only the file's name may tell which.
     tag = os.path.basename(source.path).rpartition("-tag-")[2]
     if not column and words(chosen.norm) == "value" and not columns.is_norm(tag):
@@ -206,10 +198,10 @@ def _series(column: Pair, step: Pair, lines: np.ndarray, printed: bool) -> Serie
 def _stated_limit(source: Source, stated: list[Pair], first: int) -> float | None:
     """Settings come before the first norm. Trainers take 0 for no limit."""
     values = {x for own, values in stated if (own[:1] <= first).any() for x in np.unique(values)}
-    limits = sorted(float(x) for x in values if 0 < x < math.inf)
+    limits = sorted(float(x) for x in values if 0 < x < np.inf)
     if len(limits) > 1:
         source.note("The log states several limits, so none was judged. Give one with --limit.")
-    return None if len(limits) > 1 or not values else min(limits, default=math.inf)
+    return None if len(limits) > 1 or not values else min(limits, default=np.inf)
 
 
 def _add_clipping(run: Run, beside: dict[str, np.ndarray]) -> None:
@@ -232,7 +224,7 @@ def _add_clipping(run: Run, beside: dict[str, np.ndarray]) -> None:
 def _tensors(found: Found, lines: np.ndarray) -> Tensors | None:
     if not found:
         return None
-    names = list(found)
+    names = tuple(found)
     values = np.stack([np.where(np.isin(lines, x[0]), at(x, lines), -1) for x in found.values()], 1)
 
     def details(rows: np.ndarray) -> Iterator[Detail]:
@@ -240,5 +232,5 @@ def _tensors(found: Found, lines: np.ndarray) -> Tensors | None:
             norms = {names[i]: float(values[row, i]) for i in np.flatnonzero(values[row] != -1)}
             yield Detail(row, norms, [], [x for x in norms if not np.isfinite(norms[x])])
 
-    known, last_worst = (values != -1).any(1), len(names) - 1 - values[:, ::-1].argmax(1)
-    return Tensors(names, np.where(known, last_worst, -1), known, details)
+    known = (values != -1).any(1)
+    return Tensors(names, np.where(known, values.argmax(1), -1), known, details)

@@ -11,8 +11,8 @@ from gradclip._monitor.readers.cells import Cells, Sheet
 from gradclip._monitor.readers.source import Batches, Source
 
 MAX_DOCUMENT = 200_000_000
-REMARK = re.compile(r"\A\s*(```|//).*|```\s*\Z")
-TRAINER = "Hugging Face trainer state"
+_DOCUMENT = re.compile(r'\{\s*["}]|\[\s*([{\]]|\[\s*(\[|[\d.e+]+\s*,))')
+_REMARK = re.compile(r"\A\s*(```|//).*|```\s*\Z")
 
 
 class Records(Sheet):
@@ -31,14 +31,24 @@ class Records(Sheet):
             yield lines, list(map(_flat, batch)) if nested else batch
 
 
-def document(source: Source) -> Records:
+def is_document(start: str) -> bool:
+    """Whether it is JSON that nothing follows, unlike JSON Lines or printed settings."""
+    if not _DOCUMENT.match(start := _REMARK.sub("", start).strip()):
+        return False
+    try:
+        return not start[json.JSONDecoder().raw_decode(start)[1] :].strip("\0\x1a")
+    except ValueError:  # it is damaged, or longer than this start
+        return not re.match(r"\{.*\}\s*\n", start)
+
+
+def document(source: Source, asked: Sequence[str]) -> Records:
     with source.text() as (file, _):
         text = file.read(MAX_DOCUMENT + 1)
     if len(text) > MAX_DOCUMENT:
         problem = f"it is too large. The most is {MAX_DOCUMENT:,} characters in one JSON document."
         raise source.error(f"{problem} Save it as JSON Lines.")
     try:
-        found = json.loads(REMARK.sub("", text).rstrip("\0\x1a"))
+        found = json.loads(_REMARK.sub("", text).rstrip("\0\x1a"))
     except ValueError as error:
         problem = f"it is not valid JSON ({getattr(error, 'msg', error)}), or is cut short."
         raise source.error(problem, getattr(error, "lineno", None)) from None
@@ -50,13 +60,21 @@ def document(source: Source) -> Records:
             rows[index] = dict(zip(("Wall time", "Step", "Value"), row, strict=True))
         elif not isinstance(row, dict):
             raise source.error("each item of the list must be an object, {...}.", index + 1)
-    return Records(TRAINER if history else "JSON", lambda: iter([(range(1, len(rows) + 1), rows)]))
+    kind = "Hugging Face trainer state" if history else "JSON"
+    sheet = Records(kind, lambda: iter([(range(1, len(rows) + 1), rows)]))
+    hopeful = any("norm" in x.lower() and not x.startswith("eval_") for x in sheet.names)
+    if history and not asked and not hopeful:
+        raise source.error(
+            "it holds no gradient norms. Trainer logs grad_norm from transformers 4.38 on, every "
+            "logging_steps steps. Upgrade, or use gradclip.transformers.ClipCallback with log=."
+        )
+    return sheet
 
 
 def _rows(found: Any) -> list[Any]:
     """Of a list, of an object with a list of rows or a list for each column, or of one row."""
     if not isinstance(found, dict):
-        return found if isinstance(found, list) else []
+        return found
     lists = {key: x for key, x in _flat(found).items() if isinstance(x, list) and x}
     if len(nested := [x for x in lists.values() if isinstance(x[0], dict)]) == 1:
         return nested[0]

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from gradclip._monitor.readers.cells import Cells, Sheet, marks_in
-from gradclip._monitor.readers.columns import is_step, is_wanted
+from gradclip._monitor.readers.columns import holds, is_step
 from gradclip._monitor.readers.source import CUT_SHORT, MAX_LINE, Source
 from gradclip._monitor.wording import quoted
 from gradclip._rules.selection import numbered
@@ -28,6 +28,7 @@ class Header(NamedTuple):  # the greatest is the likeliest
 
 
 def find_header(head: list[str], asked: Sequence[str]) -> Header | None:
+    csv.field_size_limit(MAX_LINE)
     return max((x for mark in ",;\t| " for x in _headers(head, mark, asked)), default=None)
 
 
@@ -41,14 +42,14 @@ def _headers(head: list[str], delimiter: str, asked: Sequence[str]) -> Iterator[
         elif below and not numbers and any(cells) and rows.index(cells) == line:
             if (len(cells) == 1 or delimiter == " ") and re.search("[,;\t|:=]", head[line]):
                 continue  # its cells have another delimiter, or are names before values
-            known = any("norm" in x.lower() or is_step(x) or is_wanted(x, asked) for x in cells)
+            known = any("norm" in x.lower() or is_step(x) for x in cells) or holds(cells, asked)
             width = len(cells)
             yield Header(known, below.count(width), width, len(below), line, delimiter, cells)
             below = [] if known and not _COMMENT.match(head[line]) else below
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    line = (line.strip() if delimiter == " " else line)[: csv.field_size_limit()]
+    line = line.strip() if delimiter == " " else line
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
@@ -85,7 +86,7 @@ class Table(Sheet):
         spaced, width, ragged = self.delimiter == " ", len(self.names), False
         text = ((x.strip() if spaced else x) + "\n" for x in islice(lines, self.start, None))
         reader = csv.reader(text, delimiter=self.delimiter, skipinitialspace=True)
-        limit, end = csv.field_size_limit(MAX_LINE), self.start
+        end = self.start
         try:
             for cells in reader:
                 line, end = end + 1, self.start + reader.line_num
@@ -108,5 +109,3 @@ class Table(Sheet):
                 yield line, cells + [""] * (width - len(cells))
         except csv.Error as error:
             raise self.source.error(f"{error}.", line if end > self.start else end + 1) from None
-        finally:
-            csv.field_size_limit(limit)
