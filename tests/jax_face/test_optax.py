@@ -1,7 +1,6 @@
 """The transformations among Optax, Flax, Equinox, Orbax and JAX's own."""
 
 import json
-import runpy
 
 import documents
 import equinox as eqx
@@ -251,12 +250,8 @@ def test_version_1_sample():
 
 
 def test_documents(tmp_path):
-    documents.run_doctests("gradclip.jax")
-    documents.run_page("jax.md", tmp_path)
+    documents.run_documents("jax.md", tmp_path)
 
 
 def test_example(tmp_path):
-    main = runpy.run_path(str(documents.ROOT / "examples/train_jax.py"))["main"]
-    with pytest.warns(RuntimeWarning, match="Step 50 has NaN"):
-        assert main(tmp_path / "run.jsonl") < 0.05
-    assert len((tmp_path / "run.jsonl").read_text().splitlines()) == 201
+    documents.check_training("train_jax.py", tmp_path, steps=200, warning="Step 50 has NaN")

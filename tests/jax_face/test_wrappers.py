@@ -99,6 +99,16 @@ def test_an_injected_limit_that_is_negative_skips():
     assert report(train(clip, GRADS[:3])[1]).skipped
 
 
+@pytest.mark.parametrize("accumulator", [optax.apply_every(2), optax.MultiSteps(optax.sgd(1), 2)])
+def test_the_report_warns_of_an_accumulator_that_is_chained_after_the_clipping(accumulator):
+    clip = clip_by_rules(GlobalNorm(1))
+    with pytest.warns(UserWarning, match="after the clipping .* each micro-batch"):
+        report(optax.chain(optax.chain(clip, optax.scale(2)), accumulator).init(PARAMS))
+    report(optax.chain(accumulator, clip).init(PARAMS))
+    report(optax.chain(optax.MultiSteps(clip, 2), optax.scale(2)).init(PARAMS))
+    report({"one": clip.init(PARAMS), "other": accumulator.init(PARAMS)})
+
+
 class Own(NamedTuple):
     count: jax.Array
     total: optax.Params
@@ -125,6 +135,7 @@ def own(emits, keeps):
         (optax.masked(optax.apply_every(2), {"w": True, "b": False}), "micro-batch"),
         (_aggregating.accumulate_avg_updates(3), "micro-batch"),
         (optax.chain(own(lambda n: n % 64 == 63, keeps=1), optax.sgd(1)), "micro-batch"),
+        (optax.masked(own(lambda n: n % 4 == 3, keeps=1), {"w": True, "b": False}), "micro-batch"),
         (contrib.sam(optax.sgd(1), optax.sgd(1), opaque_mode=True), "opaque mode"),
         (contrib.dpsgd(1.0, 1.0, 0.0, 0), "for each example"),
         (clip_by_rules([]), "already clips"),
@@ -139,8 +150,12 @@ def test_an_optimizer_whose_real_update_would_escape_is_refused(inner, message):
 
 @pytest.mark.parametrize(
     "inner",
-    [own(lambda n: n >= 5, keeps=1), own(lambda n: n % 2 == 1, keeps=0)],
-    ids=["a late start", "every other gradient is dropped"],
+    [
+        own(lambda n: n >= 5, keeps=1),
+        own(lambda n: n % 2 == 1, keeps=0),
+        optax.masked(own(lambda n: n % 2 == 1, keeps=0), {"w": True, "b": False}),
+    ],
+    ids=["a late start", "every other gradient is dropped", "the same under a mask"],
 )
 def test_pauses_are_not_taken_for_accumulation(inner):
     assert report(train(with_clipping(inner, GlobalNorm(1)))[1]).step == 3

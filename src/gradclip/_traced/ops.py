@@ -40,10 +40,6 @@ class Ops(Namespace):
         """`step()`, and the `careful` to pass next time. Only `TorchOps` has a guess to verify."""
         return step(), careful
 
-    def without_guesses(self) -> "Ops":
-        """For work that `verified` does not enclose."""
-        return self
-
     def constant(self, x: Array) -> Array:
         """`x`, with no derivative."""
         return x

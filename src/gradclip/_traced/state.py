@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -21,33 +21,34 @@ from gradclip._traced.report import Packed, TracedReport, blank, tensor_count
 from gradclip._traced.step import Stepped, limits_at
 
 
-class Variables(Protocol):
-    """How a framework makes and reaches its variables."""
-
-    def make(self, name: str, value: np.ndarray) -> Any: ...
-
-    def value(self, variable: Any) -> Array:
-        """Its array, within a step."""
-
-    def get(self, variable: Any) -> "np.ndarray | None":
-        """Its value now. `None` while tracing."""
-
-    def put(self, variable: Any, value: np.ndarray) -> None:
-        """Set it now."""
-
-
 class Store:
     """Variables are made once the tensors are known, and until then the state is plain data.
 
-    Tensors that join later get variables of their own, so that earlier traces stay valid.
+    Tensors that join later get variables of their own, so that earlier traces stay valid. The first
+    four methods are the framework's part.
     """
 
-    def __init__(self, rules: Sequence[Rule], guard: Guard, variables: Variables) -> None:
-        self.rules, self.guard, self.variables = tuple(rules), guard, variables
+    def __init__(self, rules: Sequence[Rule], guard: Guard) -> None:
+        self.rules, self.guard = tuple(rules), guard
         self.entries: dict[str, Entry] = {}
         self.plan = Plan(rules, [], guard)
         self.saved = states.blank(rules)
         self.held: dict[str, list[Any]] = {}
+
+    def make(self, name: str, value: np.ndarray) -> Any:
+        raise NotImplementedError
+
+    def value(self, variable: Any) -> Array:
+        """Its array, within a step."""
+        return variable.value
+
+    def get(self, variable: Any) -> "np.ndarray | None":
+        """Its value now. `None` while tracing."""
+        raise NotImplementedError
+
+    def put(self, variable: Any, value: np.ndarray) -> None:
+        """Set it now."""
+        variable.assign(value)
 
     @property
     def epoch(self) -> float | None:
@@ -57,7 +58,7 @@ class Store:
     def epoch(self, epoch: float | None) -> None:
         epoch = checks.epoch(epoch)
         if self.held and epoch is not None:
-            self.variables.put(self.held["epoch"][0], np.array(float(epoch)))
+            self.put(self.held["epoch"][0], np.array(float(epoch)))
         self.saved["epoch"] = epoch
 
     def bind(self, entries: Sequence[Entry]) -> Plan:
@@ -72,7 +73,7 @@ class Store:
         of_none = self._initial([])
         for key, value in self._initial(new).items():
             if key not in self.held or value.shape != of_none[key].shape:  # it goes by tensor
-                self.held.setdefault(key, []).append(self.variables.make(key, value))
+                self.held.setdefault(key, []).append(self.make(key, value))
         self.entries, self.plan = known, plan
         return plan
 
@@ -90,7 +91,7 @@ class Store:
     def write(self, xp: Ops, stepped: Stepped) -> list[Any]:
         """Assign within a step, and return what the assignments return."""
         return [
-            variable.assign(xp.cast(value, self.variables.value(variable).dtype))
+            variable.assign(xp.cast(value, self.value(variable).dtype))
             for variable, value in self._pairs(_named(stepped.state, stepped.packed))
         ]
 
@@ -132,7 +133,7 @@ class Store:
             if last is not None and last.figures.shape == values["figures"].shape:
                 values |= {"figures": last.figures, "table": last.table}
             for variable, value in self._pairs(values):
-                self.variables.put(variable, value)
+                self.put(variable, value)
 
     def _initial(self, names: list[str]) -> dict[str, np.ndarray]:
         state = states.restore(HOST, self.saved, self.rules, names)
@@ -157,11 +158,11 @@ class Store:
 
     def _array(self, xp: Ops, key: str) -> Array:
         convert = xp.integer if key == "counters" else xp.array
-        blocks = [convert(self.variables.value(variable)) for variable in self.held[key]]
+        blocks = [convert(self.value(variable)) for variable in self.held[key]]
         return blocks[0] if len(blocks) == 1 else xp.concatenate(blocks)
 
     def _host(self, key: str) -> Any:
-        blocks: list[Any] = [self.variables.get(variable) for variable in self.held[key]]
+        blocks: list[Any] = [self.get(variable) for variable in self.held[key]]
         return blocks[0] if len(blocks) == 1 or blocks[0] is None else np.concatenate(blocks, -1)
 
 

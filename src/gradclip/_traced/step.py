@@ -1,4 +1,4 @@
-"""One step over immutable arrays: by rules, and as the drop-ins take it."""
+"""One step over immutable arrays: by rules, as the drop-ins take it, and under `UpdateNorm`."""
 
 import math
 from collections.abc import Sequence
@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from gradclip._core.plan import Plan, needs_weights
 from gradclip._core.state import State
-from gradclip._core.update import Update
+from gradclip._core.update import Update, limit_update
 from gradclip._rules.namespace import Array
 from gradclip._rules.norms import Scale, shrink
+from gradclip._rules.update import Sizes
 from gradclip._traced.backend import TracedBackend
 from gradclip._traced.ops import Ops
 from gradclip._traced.report import Packed, pack, with_update
@@ -55,6 +56,23 @@ def step(
     if plan.update is not None:  # the face fills it in, once the optimizer has run
         packed = packed._replace(figures=with_update(xp, packed.figures, Update()))
     return Stepped(clipped, result.state, packed, skipped)
+
+
+def limited(
+    xp: Ops, plan: Plan, ratio: Array, weights: Sequence[Array], updates: Sequence[Array]
+) -> tuple[list[Array], Update]:
+    """`updates` within `UpdateNorm`'s limit. Both lists hold only what is selected and trained."""
+    if plan.update is None or not weights:
+        return [], Update()
+    added, shortened = TracedBackend(xp, updates), list(updates)
+    norm, multiplier = TracedBackend(xp, weights).total()
+    root_count = xp.number(math.sqrt(sum(math.prod(weight.shape) for weight in weights)))
+
+    def shorten(scale: Scale) -> None:
+        shortened[:] = added.finish(scale, zero=scale.root <= 0)
+
+    sizes = Sizes(norm * multiplier, root_count, *added.total())
+    return shortened, limit_update(xp, plan.update, ratio, sizes, shorten)
 
 
 def dropin_scale(xp: Ops, total: Array, multiplier: Array, limit: Array) -> Scale:

@@ -19,7 +19,7 @@ class TorchOps(Ops):
 
     def __init__(self, bits: int, device: torch.device) -> None:
         super().__init__(torch, getattr(torch, f"float{bits}"), bits)
-        self.device, self.careful = device, False
+        self.device, self.careful = device, True  # it guesses only within `verified`
         self._conditions: list[Array] = []
 
     def verified(self, step: Callable[[], Stepped], careful: bool) -> tuple[Stepped, bool]:
@@ -31,10 +31,6 @@ class TorchOps(Ops):
             if (careful := any(needed)) == self.careful:
                 break
         return stepped._replace(skipped=skipped), careful
-
-    def without_guesses(self) -> Ops:
-        self.careful = True
-        return self
 
     def if_needed(self, condition: Array, careful: Callable[[], T], usual: Callable[[], T]) -> T:
         self._conditions.append(condition)

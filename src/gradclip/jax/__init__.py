@@ -4,8 +4,7 @@ from gradclip._core.imports import require
 
 require("jax", "jax", "optax")
 
-from gradclip.jax._dropin import clip_by_global_norm
-from gradclip.jax._per_example import per_example_global_norm_clip
+from gradclip.jax._dropins import clip_by_global_norm, per_example_global_norm_clip
 from gradclip.jax._state import report
 from gradclip.jax._transforms import clip_by_rules, with_clipping
 from gradclip.jax._trees import inspect

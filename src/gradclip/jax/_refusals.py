@@ -1,12 +1,14 @@
-"""The optimizers that `with_clipping` refuses, since it could not limit their real update."""
+"""The optimizers whose real update clipping could not limit: each is refused, or warned of."""
 
+import contextlib
 from typing import Any
 
 import jax
 import numpy as np
 from jax import numpy as jnp
 
-from gradclip.jax._state import nodes
+from gradclip._rules.checks import warn
+from gradclip.jax._trees import nodes
 
 _TRIAL_STEPS = 2048
 _ACCUMULATES = (
@@ -26,14 +28,25 @@ _BY_STATE = {
 }
 
 
-def check_inner(optimizer: Any, state: Any) -> None:
+def check_inner(optimizer: Any, state: Any, params: Any) -> None:
     found = nodes(state)
     for node in found:
         reason = _BY_STATE.get(type(node).__name__)
         if reason and getattr(node, "cache", None) is None:  # SAM's other mode has a cache
             raise ValueError(f"optimizer {reason}")
-    if _has_unknown_counter(found) and _accumulates(optimizer):
+    # One weight is quick to try, but a mask or a label needs the real tree.
+    trials = (_accumulates(optimizer, like) for like in (np.ones((2, 2)), params))
+    if _has_unknown_counter(found) and next((x for x in trials if x is not None), False):
         raise ValueError(f"optimizer {_ACCUMULATES}")
+
+
+def check_chains(found: list[Any], clipping: Any) -> None:
+    """A transformation cannot see what follows it in `optax.chain`, but the nodes of a state do."""
+    ids = {id(node) for node in found if _BY_STATE.get(type(node).__name__) is _ACCUMULATES}
+    for chain in (node for node in found if ids and type(node) is tuple):
+        order = [id(node) for node in nodes(chain)]
+        if id(clipping) in order and not ids.isdisjoint(order[order.index(id(clipping)) :]):
+            return warn(f"A transformation after the clipping in optax.chain {_ACCUMULATES}")
 
 
 def _has_unknown_counter(found: list[Any]) -> bool:
@@ -44,23 +57,29 @@ def _has_unknown_counter(found: list[Any]) -> bool:
     return any(id(x) not in known for x in counters)
 
 
-def _accumulates(optimizer: Any) -> bool:
-    """On a trial weight: whether it moves only now and then, by the gradients in between."""
+def _accumulates(optimizer: Any, like: Any) -> bool | None:
+    """Whether a small weight moves only now and then, by the gradients in between."""
 
     def moves(sizes: Any) -> Any:
+        weights = jax.tree.map(lambda x: jnp.ones([2] * np.ndim(x), "float32"), like)
+
         def step(state: Any, size: Any) -> Any:
-            return optimizer.update(size * weight, state, weight)[::-1]
+            grads = jax.tree.map(lambda x: size * x, weights)
+            updates, state = optimizer.update(grads, state, weights)
+            return state, jnp.stack([x.sum() for x in jax.tree.leaves(updates)])
 
-        return jax.lax.scan(step, optimizer.init(weight), sizes)[1].sum((1, 2))
+        return jax.lax.scan(step, optimizer.init(weights), sizes)[1].T
 
-    try:
-        with jax.core.eval_context():  # `init` may be traced
-            weight, sizes = jnp.ones((2, 2)), np.ones(_TRIAL_STEPS, "float32")
-            if jax.make_jaxpr(moves)(sizes).effects:  # the trial would print or log
-                return False
-            usual = np.asarray(jax.jit(moves)(sizes))
-            changed = np.asarray(jax.jit(moves)(np.where(usual == 0, -2 * sizes, sizes)))
-    except Exception:  # it needs the real parameters or extra arguments, so nothing is known
+    # The trial fails, and tells nothing, if it needs the real shapes or extra arguments.
+    with contextlib.suppress(Exception), jax.core.eval_context():  # `init` may be traced
+        sizes, run = np.ones(_TRIAL_STEPS, "float32"), jax.jit(moves)
+        if run.trace(sizes).jaxpr.effects:  # the trial would print or log
+            return False
+        usual = np.asarray(run(sizes))
+        for moved in np.unique(usual != 0, axis=0):  # a row for each weight, a column for each step
+            if len(gaps := np.diff(np.flatnonzero(moved))) and gaps.min() > 1:
+                rows = ((usual != 0) == moved).all(1)
+                if (usual != np.asarray(run(np.where(moved, sizes, -2 * sizes))))[rows].any():
+                    return True
         return False
-    gaps = np.diff(np.flatnonzero(usual))
-    return bool(len(gaps) and gaps.min() > 1 and (usual != changed).any())
+    return None

@@ -1,6 +1,5 @@
 """The optimizer state that clipping adds, and the Report that it holds."""
 
-import warnings
 from collections import namedtuple
 from collections.abc import Sequence
 from functools import cache
@@ -13,11 +12,14 @@ from gradclip._core.plan import Plan
 from gradclip._core.report import Context, Report
 from gradclip._core.state import State
 from gradclip._rules.base import PER_TENSOR, History, Rule
+from gradclip._rules.checks import warn
 from gradclip._rules.selection import numbered
 from gradclip._traced.jax_ops import is_traced, namespace
 from gradclip._traced.ops import Ops, bits_for
 from gradclip._traced.report import Packed, TracedReport, blank, tensor_count
 from gradclip._traced.step import Stepped
+from gradclip.jax._refusals import check_chains
+from gradclip.jax._trees import nodes
 
 VERSION = 1
 
@@ -62,12 +64,11 @@ def unpacked(xp: Ops, plan: Plan, state: ClipState) -> State:
             history[index] = plan.start(xp).history[index]
             afresh.append(key)
     if afresh or unused:
-        warnings.warn(
+        warn(
             "The clipping state was made with other rules, or another window. "
             + "".join(f"{key} starts afresh. " for key in afresh)
             + "".join(f"The history of {key} is not used. " for key in unused)
-            + "The step count is kept.",
-            stacklevel=2,
+            + "The step count is kept."
         )
     step, skips, nonfinite = xp.unstack(xp.integer(state.counters))
     return State(step, skips, nonfinite, tuple(history))
@@ -94,13 +95,6 @@ def checked(state: Any) -> ClipState:
     return state
 
 
-def nodes(state: Any) -> list[Any]:
-    """Every node of a pytree, and every leaf."""
-    found: Any = []
-    jax.tree.leaves(state, lambda node: bool(found.append(node)))
-    return found
-
-
 jax.tree_util.register_pytree_node(
     TracedReport, lambda report: report.__tf_flatten__()[::-1], TracedReport.__tf_unflatten__
 )
@@ -118,7 +112,8 @@ def report(state: Any) -> Report | None:
     >>> report(clip.update(grads, clip.init(grads))[1])
     Report(step=0, norm=5, norm_after=1, clipped=True, skipped=False)
     """
-    found = [node for node in nodes(state) if isinstance(node, ClipState)]
+    every = nodes(state)
+    found = [node for node in every if isinstance(node, ClipState)]
     if len(found) != 1:
         remedy = (
             "Pass the part that holds the one you want, such as state[0]."
@@ -126,6 +121,7 @@ def report(state: Any) -> Report | None:
             else "Pass the state of with_clipping or clip_by_rules; clip_by_global_norm keeps none."
         )
         raise ValueError(f"state holds {len(found)} clipping states, not one. {remedy}")
+    check_chains(every, found[0])
     # Flax's nnx.Optimizer boxes each array, and this unboxes them.
     version, *arrays = (jax.tree.leaves(field)[0] for field in found[0][:4])
     checked(found[0]._replace(version=version))

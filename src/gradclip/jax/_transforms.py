@@ -19,12 +19,11 @@ from gradclip._rules.text import Rules, as_rules
 from gradclip._traced.jax_ops import is_traced, namespace
 from gradclip._traced.ops import bits_for
 from gradclip._traced.report import with_update
-from gradclip._traced.step import limits_at, step
-from gradclip._traced.update import limited
+from gradclip._traced.step import limited, limits_at, step
 from gradclip.jax import _state
 from gradclip.jax._refusals import check_inner
 from gradclip.jax._state import ClippedState, ClipState
-from gradclip.jax._trees import Named, as_gradient, is_inexact
+from gradclip.jax._trees import Named, as_gradient, is_inexact, nodes
 
 _HOW_TO_LOG = "In the training loop, pass report(state) to gradclip.RunLog(path).write."
 _limited = jax.jit(limited, static_argnums=(0, 1))
@@ -97,7 +96,7 @@ def with_clipping(
 
     def init(params: Any) -> ClippedState:
         inner_state = inner.init(params)
-        check_inner(inner, inner_state)
+        check_inner(inner, inner_state, params)
         return ClippedState(clip.init(_trained(params, inner_state)), inner_state)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
@@ -189,7 +188,7 @@ def _plan(rules: tuple[Rule, ...], entries: tuple[Entry, ...], guard: Guard) -> 
 def _trained(params: Any, inner_state: Any) -> Any:
     """The parameters that the gradients are of. Under `optax.lookahead`, the fast ones."""
     paired = isinstance(params, optax.LookaheadParams)
-    looks_ahead = paired and optax.LookaheadState in map(type, _state.nodes(inner_state))
+    looks_ahead = paired and optax.LookaheadState in map(type, nodes(inner_state))
     return params.fast if looks_ahead else params
 
 

@@ -10,28 +10,35 @@ from jax import numpy as jnp
 
 from gradclip._core.inspection import Inspection, Item
 from gradclip._rules.selection import Entry, distinct
+from gradclip._traced.jax_ops import is_traced
 
 # Equinox keeps outputs first, as PyTorch does, where the rest of JAX keeps them last.
 _OUTPUTS_FIRST = ("Linear", "Conv", "ConvTranspose", "GRUCell", "LSTMCell")
 
 
 class Named:
-    """A flattened pytree. `entries` and `leaves` also list each `None`, a missing gradient."""
+    """A flattened pytree. It also lists each `None`, a missing gradient."""
 
     def __init__(self, tree: Any) -> None:
         found, self._structure = jax.tree_util.tree_flatten_with_path(tree, _is_none)
-        self.leaves = [leaf for _, leaf in found]
         self.entries = distinct(
             [
                 Entry(_name(path), rank=len(getattr(leaf, "shape", ())), units=(axis, 1))
                 for (path, leaf), axis in zip(found, _output_axes(tree), strict=True)
             ]
         )
-        self.by_name = {e.name: leaf for e, leaf in zip(self.entries, self.leaves, strict=True)}
+        self.by_name = {e.name: leaf for e, (_, leaf) in zip(self.entries, found, strict=True)}
 
     def replaced(self, new: dict[str, Any]) -> Any:
         leaves = [new.get(name, leaf) for name, leaf in self.by_name.items()]
         return jax.tree.unflatten(self._structure, leaves)
+
+
+def nodes(state: Any) -> list[Any]:
+    """Every node of a pytree, and every leaf."""
+    found: Any = []
+    jax.tree.leaves(state, lambda node: bool(found.append(node)))
+    return found
 
 
 def is_inexact(leaf: Any) -> bool:
@@ -64,22 +71,19 @@ def inspect(grads: Any, params: Any = None) -> Inspection:
     -----------  -----  -------  ----  ------  -------  -----------  ----------
     total                           5                4                        0
     """
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((grads, params))):
+    if any(map(is_traced, jax.tree.leaves((grads, params)))):
         raise TypeError(
             "inspect needs values, and these gradients are being traced. Return them from the "
             "jitted function and inspect them there."
         )
-    weights = {name: x for name, x in Named(params).by_name.items() if is_inexact(x)}
+    found = Named(params).by_name.items()
+    weights = {k: x if hasattr(x, "shape") else np.asarray(x) for k, x in found if is_inexact(x)}
     items = [
-        Item(name, as_gradient(repr(name), leaf), _array(weights.get(name)))
+        Item(name, as_gradient(repr(name), leaf), weights.get(name))
         for name, leaf in Named(grads).by_name.items()
         if is_inexact(leaf) or params is None or name in weights
     ]
     return Inspection(items, np.asarray)
-
-
-def _array(leaf: Any) -> Any:
-    return np.asarray(leaf) if isinstance(leaf, (float, complex)) else leaf
 
 
 def _is_none(leaf: Any) -> bool:

@@ -26,11 +26,11 @@ class Clips(_Base):
     @property
     def epoch(self) -> float | None:
         """The epoch that schedules with `unit="epoch"` read. `ReportCallback` sets it."""
-        return self._clipping.store.epoch
+        return self._clipping.epoch
 
     @epoch.setter
     def epoch(self, epoch: float | None) -> None:
-        self._clipping.store.epoch = epoch
+        self._clipping.epoch = epoch
 
     @property
     def variables(self) -> list[Any]:
@@ -40,7 +40,7 @@ class Clips(_Base):
     def build(self, variables: Sequence[Any]) -> None:
         if not self.built:
             super().build(variables)
-        if not self._clipping.store.held:
+        if not self._clipping.held:
             self._clipping.build(self._trainable_variables)
 
     @backend.plain
@@ -49,7 +49,7 @@ class Clips(_Base):
         if all(grad is None for grad in grads) or not (self.built or given):
             return super().apply(grads, trainable_variables)  # Keras does nothing, or raises
         variables = list(trainable_variables if given else self._trainable_variables)
-        if not self._clipping.store.held:
+        if not self._clipping.held:
             self.build(variables)
             self.built = True
         check_settings(self, self._clipping)
@@ -146,7 +146,7 @@ def inner_optimizers(optimizer: Any) -> list[Any]:
 
 
 def check_settings(optimizer: Any, clipping: Clipping) -> None:
-    if optimizer.use_ema and update_rule(clipping.store.rules):
+    if optimizer.use_ema and update_rule(clipping.rules):
         raise ValueError(
             "The optimizer has use_ema=True, so it would average the weights before UpdateNorm "
             "limits them, and fit would end on that average. Remove one of the two."

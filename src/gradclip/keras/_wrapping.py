@@ -66,7 +66,8 @@ def report(optimizer: Any) -> Report | None:
     >>> report(optimizer)
     Report(step=0, norm=5, norm_after=5, clipped=False, skipped=False)
     """
-    return find(optimizer)._clipping.report()
+    clipping = find(optimizer)._clipping
+    return clipping.report(backend.namespace(clipping.bits))
 
 
 def find(optimizer: Any) -> Clips:

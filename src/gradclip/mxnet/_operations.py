@@ -1,19 +1,22 @@
-"""The core's `Backend` in MXNet's own operations, for arrays that the kernels cannot reach.
+"""MXNet's own operations: a `Backend` for arrays that the kernels cannot reach, and `UpdateNorm`.
 
 All arithmetic is in float64, so only a float64 gradient can have a norm beyond range. Such a norm
 reads as inf.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from mxnet import autograd, nd
 
 from gradclip._core.backend import Backend, Units
+from gradclip._core.update import Update, limit_update
 from gradclip._kernels import Batch
 from gradclip._rules.namespace import HOST, Array, Namespace
+from gradclip._rules.norms import Scale
+from gradclip._rules.update import Sizes, UpdateNorm
 from gradclip.mxnet._memory import weights_for
 
 _WHOLE: Units = (None, 1)
@@ -112,6 +115,42 @@ class DeviceGradients(Backend):
         zero = nd.zeros(1, self.context, "float64")
         moved = [zero if x is None else x.as_in_context(self.context) for x in vectors]
         return nd.concat(*moved, dim=0) if moved else zero
+
+
+def limited(
+    rule: UpdateNorm, ratio: float, params: Sequence[Any], step: Callable[[], None]
+) -> Update:
+    """Call `step`, and shorten what it has added to `params`, on every context."""
+    copies = [[_legacy(data) for data in param.list_data()] for param in params]
+    with autograd.pause():
+        before = [first.copy() for first, *_ in copies]
+    step()
+    if not params:
+        return Update()
+
+    def updates() -> Iterable[Any]:
+        for (first, *_), old in zip(copies, before, strict=True):
+            yield first.astype("float64") - old.astype("float64")
+
+    def shorten(scale: Scale) -> None:
+        for contexts, old, update in zip(copies, before, updates(), strict=True):
+            root, wide = _beside(update, scale.root), old.astype("float64")
+            new = (wide + update * root * root).astype(old.dtype) if scale.root else old
+            for data in contexts:
+                new.copyto(data)
+
+    with autograd.pause():
+        norms = DeviceGradients([_joint_norm(before), _joint_norm(updates())])
+        (((weights, update), _, multiplier),) = norms.measure([2.0])
+        root_count = math.sqrt(sum(old.size for old in before))
+        sizes = Sizes(float(weights) * multiplier, root_count, float(update), multiplier)
+        return limit_update(HOST, rule, ratio, sizes, shorten)
+
+
+def _joint_norm(arrays: Iterable[Any]) -> Any:
+    """Their joint norm, left on the device. Only one array at a time has to exist."""
+    norms = [DeviceGradients([array]).total_on_device() for array in arrays]
+    return DeviceGradients(norms).total_on_device()
 
 
 def _with_total(each: np.ndarray, p: float) -> tuple[np.ndarray, float, float]:

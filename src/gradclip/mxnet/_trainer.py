@@ -20,8 +20,7 @@ from gradclip._rules.namespace import HOST
 from gradclip._rules.text import Rules
 from gradclip.mxnet import _memory
 from gradclip.mxnet._names import entries_of
-from gradclip.mxnet._operations import DeviceGradients
-from gradclip.mxnet._update import limited
+from gradclip.mxnet._operations import DeviceGradients, limited
 
 # `save_states` pickles the optimizer. A JSON string on it loads without gradclip too.
 _KEY = "gradclip"
@@ -202,8 +201,7 @@ class Trainer(Stateful, gluon.Trainer):
         if (log := self._ledger.log) is not None:
             log._rate, log._kvstore = self._next_rate(), self._kvstore
         params = self._trained()
-        grads = [param and param.list_grad()[0] for param in params]
-        result = self._ledger.decide(backend := self._open(params, grads), 1 / float(rescale))
+        result = self._ledger.decide(backend := self._open(params), 1 / float(rescale))
         report = self._ledger.accept(result, [param is not None for param in params])
         self._idle.count(any(params))
         plan = self._ledger.plan
@@ -237,12 +235,10 @@ class Trainer(Stateful, gluon.Trainer):
             self._ranks_known = all(param.shape is not None for param in params)
         return [param if _is_fresh(param) else None for param in params]
 
-    def _open(self, params: list[Any], grads: list[Any]) -> Any:
-        weights = (
-            [param and param.list_data()[0] for param in params]
-            if needs_weights(self._ledger.rules)
-            else []
-        )
+    def _open(self, params: list[Any]) -> Any:
+        grads = [param and param.list_grad()[0] for param in params]
+        needed = params if needs_weights(self._ledger.rules) else []
+        weights = [param and param.list_data()[0] for param in needed]
         codes, on_gpu = _memory.survey(grads, self._ledger.plan.context.names)
         if on_gpu:
             return DeviceGradients(grads, weights)

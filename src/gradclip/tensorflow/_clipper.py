@@ -49,7 +49,7 @@ class Clipper(tf.train.experimental.PythonState):
         log_every: int | None = None,
     ) -> None:
         guard = traced_guard(nonfinite, max_skips, log, log_every, remedy=_HOW_TO_LOG)
-        self._store = Store(as_rules(rules), guard, _Variables())
+        self._store = _Store(as_rules(rules), guard)
         refuse_update(self._store.rules)
         self._strategy: Any = None
         self._idle = IdleSteps(WHY_NO_GRADIENT)
@@ -122,7 +122,7 @@ class Clipper(tf.train.experimental.PythonState):
             )
 
 
-class _Variables:
+class _Store(Store):
     def make(self, name: str, value: np.ndarray) -> Any:
         create = partial(tf.Variable, value, trainable=False, name=f"gradclip/{name}")
         if not (tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions()):

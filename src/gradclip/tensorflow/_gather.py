@@ -21,24 +21,27 @@ class Gathered:
         units = output_units(params)
         params = getattr(params, "trainable_variables", params)
         self._tree, params = (list(x) if isinstance(x, Iterator) else x for x in (grads, params))
-        paths, self._leaves = _flattened("grads", self._tree)
-        owners = [None] * len(paths) if params is None else _like(paths, params)
+        paths, leaves = _paths("grads", self._tree), tf.nest.flatten(self._tree)
+        if params is not None and (own := _paths("params", params)) != paths:
+            raise ValueError(
+                f"params must be laid out like grads, but has {len(own)} entries where grads has "
+                f"{len(paths)}, or other keys. Pass what you gave to tape.gradient."
+            )
+        owners = [None] * len(paths) if params is None else tf.nest.flatten(params)
         if isinstance(grads, Iterator) and not paths:
             message = "grads is an empty iterator, so nothing was clipped. Was it spent before?"
             warnings.warn(message, stacklevel=2)
-        _check_not_weights(self._leaves, owners)
+        _check_not_weights(leaves, owners)
         first: dict[object, int] = {}
         self._sources = [
             first.setdefault(index if owner is None else (id(owner), id(leaf)), index)
-            for index, (owner, leaf) in enumerate(zip(owners, self._leaves, strict=True))
+            for index, (owner, leaf) in enumerate(zip(owners, leaves, strict=True))
         ]
         self._kept = list(first.values())
         self.params = [owners[index] for index in self._kept]
         self.entries = distinct([_entry(paths[i], owners[i], units) for i in self._kept])
-        self.grads = [
-            as_gradient(repr(entry.name), self._leaves[index])
-            for entry, index in zip(self.entries, self._kept, strict=True)
-        ]
+        names = (repr(entry.name) for entry in self.entries)
+        self.grads = list(map(as_gradient, names, (leaves[index] for index in self._kept)))
 
     def weights(self) -> dict[str, Any]:
         pairs = zip(self.entries, self.params, strict=True)
@@ -47,10 +50,6 @@ class Gathered:
     def replaced(self, grads: list[Any]) -> Any:
         new = dict(zip(self._kept, grads, strict=True))
         return tf.nest.pack_sequence_as(self._tree, [new[source] for source in self._sources])
-
-
-def _is_frozen(param: Any) -> bool:
-    return not getattr(param, "trainable", True)
 
 
 def inspect(grads: Any, params: Any = None) -> Inspection:
@@ -77,36 +76,23 @@ def inspect(grads: Any, params: Any = None) -> Inspection:
     return Inspection(items, elements)
 
 
-def _flattened(argument: str, tree: Any) -> tuple[list[tuple[Any, ...]], list[Any]]:
+def _paths(argument: str, tree: Any) -> list[tuple[Any, ...]]:
+    """In the order of `tf.nest.flatten`."""
     if not isinstance(tree, (Mapping, list, tuple)):
         raise TypeError(
             f"{argument} must be a list or a dict, but got a {type(tree).__name__}. For one "
             "tensor, pass [tensor]."
         )
-    return list(_paths(tree)), tf.nest.flatten(tree)
-
-
-def _paths(tree: Any) -> Iterator[tuple[Any, ...]]:
-    """In the order of `tf.nest.flatten`."""
     if isinstance(tree, Mapping):
         children = [(str(key), tree[key]) for key in sorted(tree)]
-    elif isinstance(tree, (list, tuple)):
+    else:
         keys: Any = getattr(tree, "_fields", None) or range(len(tree))
         children = list(zip(keys, tree, strict=True))
-    else:
-        yield ()
-        return
-    yield from ((key, *path) for key, child in children for path in _paths(child))
-
-
-def _like(paths: list[tuple[Any, ...]], params: Any) -> list[Any]:
-    own, leaves = _flattened("params", params)
-    if own != paths:
-        raise ValueError(
-            f"params must be laid out like grads, but has {len(own)} entries where grads has "
-            f"{len(paths)}, or other keys. Pass what you gave to tape.gradient."
-        )
-    return leaves
+    return [
+        (key, *path)
+        for key, child in children
+        for path in (_paths(argument, child) if isinstance(child, (Mapping, list, tuple)) else [()])
+    ]
 
 
 def _check_not_weights(grads: list[Any], owners: list[Any]) -> None:
@@ -119,6 +105,10 @@ def _check_not_weights(grads: list[Any], owners: list[Any]) -> None:
                 "and the variables second, not in pairs. If it does hold a gradient, make it "
                 "with trainable=False."
             )
+
+
+def _is_frozen(param: Any) -> bool:
+    return not getattr(param, "trainable", True)
 
 
 def _is_variable(x: Any) -> bool:
