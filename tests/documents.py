@@ -1,13 +1,16 @@
-"""Runs the examples in docstrings and in the manual."""
+"""Runs the examples in docstrings, in the manual and in examples/."""
 
 import doctest
 import importlib
 import os
 import pkgutil
 import re
+import runpy
 import sys
 import types
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parent.parent
 
@@ -41,3 +44,32 @@ def run_page(name, folder):
         os.chdir(before)
         del sys.modules["page"]
     return vars(page)
+
+
+def run_documents(page, folder):
+    """Run a framework's page, such as "jax.md", and the docstrings of its module."""
+    run_doctests(f"gradclip.{Path(page).stem}")
+    run_page(page, folder)
+
+
+def run_example(name, capsys):
+    """Run an example as a script, and return what it printed."""
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    return capsys.readouterr().out
+
+
+def check_training(name, folder, *, steps, warning):
+    """An example's `main(log)` must learn, warn of its spoilt step, and log every step."""
+    main = runpy.run_path(str(ROOT / "examples" / name))["main"]
+    with pytest.warns(RuntimeWarning, match=warning):
+        assert main(folder / "run.jsonl") < 0.05
+    assert len((folder / "run.jsonl").read_text().splitlines()) == 1 + steps
+
+
+def check_remedy(monkeypatch, face, *packages):
+    """Without its framework, the import of a face must say what to install."""
+    monkeypatch.delitem(sys.modules, f"gradclip.{face}", raising=False)
+    for name in (face, *packages):
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(ModuleNotFoundError, match=rf"pip install .*\[{face}\]"):
+        importlib.import_module(f"gradclip.{face}")

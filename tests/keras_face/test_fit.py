@@ -1,7 +1,6 @@
 """`fit`, the callback, and saved models."""
 
 import json
-import runpy
 
 import documents
 import keras
@@ -185,12 +184,8 @@ def test_inspect():
 
 
 def test_documents(tmp_path):
-    documents.run_doctests("gradclip.keras")
-    documents.run_page("keras.md", tmp_path)
+    documents.run_documents("keras.md", tmp_path)
 
 
 def test_example(tmp_path):
-    main = runpy.run_path(str(documents.ROOT / "examples/train_keras.py"))["main"]
-    with pytest.warns(RuntimeWarning, match="has NaN"):
-        assert main(tmp_path / "run.jsonl") < 0.05
-    assert len((tmp_path / "run.jsonl").read_text().splitlines()) == 121
+    documents.check_training("train_keras.py", tmp_path, steps=120, warning="has NaN")

@@ -1,7 +1,6 @@
 """The Clipper among checkpoints, strategies, old graphs and Keras models."""
 
 import pickle
-import runpy
 
 import documents
 import keras
@@ -223,12 +222,8 @@ def test_xla_is_recognised():
 
 
 def test_documents(tmp_path):
-    documents.run_doctests("gradclip.tensorflow")
-    documents.run_page("tensorflow.md", tmp_path)
+    documents.run_documents("tensorflow.md", tmp_path)
 
 
 def test_example(tmp_path):
-    main = runpy.run_path(str(documents.ROOT / "examples/train_tensorflow.py"))["main"]
-    with pytest.warns(RuntimeWarning, match="Step 50 has NaN"):
-        assert main(tmp_path / "run.jsonl") < 0.05
-    assert len((tmp_path / "run.jsonl").read_text().splitlines()) == 201
+    documents.check_training("train_tensorflow.py", tmp_path, steps=200, warning="Step 50 has NaN")
