@@ -25,6 +25,7 @@ from gradclip.torch._engines import open_gradients
 from gradclip.torch._introspect import is_checkpoint_probe
 from gradclip.torch._optimizers import parameters_of
 from gradclip.torch._refusals import FIRST_HALVES, SECOND_HALVES
+from gradclip.torch._sharded import local_of
 
 
 class WrapperHook:
@@ -188,7 +189,7 @@ class WrapperHook:
 
 
 def _local(grad: Any) -> Any:
-    return None if grad is None else getattr(grad, "_local_tensor", grad).detach()
+    return None if grad is None else local_of(grad).detach()
 
 
 def _local_norm(optimizer: Optimizer) -> list[float]:

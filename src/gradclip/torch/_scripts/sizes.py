@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from gradclip.torch._engines import open_gradients
-from gradclip.torch._sharded import any_fsdp1_shard, is_distributed
-from gradclip.torch._sharded.layouts import local_of
+from gradclip.torch._sharded import any_fsdp1_shard, is_distributed, local_of
 
 
 class Size(NamedTuple):
@@ -19,7 +18,7 @@ class Size(NamedTuple):
 def sizes(tensors: Sequence[Tensor | None], order: float = 2.0) -> list[Size]:
     """NaN reads as inf, so that it compares equal."""
     local = [
-        None if x is None or nn.parameter.is_lazy(x) or x.is_meta else _local(x) for x in tensors
+        None if x is None or nn.parameter.is_lazy(x) or x.is_meta else local_of(x) for x in tensors
     ]
     if all(x is None for x in local):
         return [Size()] * len(local)
@@ -42,7 +41,7 @@ def joint_norm(tensors: Sequence[Tensor | None], order: float) -> float:
 
 
 def number(value: Any) -> float:
-    return float(_local(value).detach() if isinstance(value, Tensor) else value)
+    return float(local_of(value).detach() if isinstance(value, Tensor) else value)
 
 
 def is_sharded(params: Sequence[Any]) -> bool:
@@ -53,7 +52,3 @@ def is_split(tensor: Any) -> bool:
     """Whether it is a DTensor of which this rank holds only a part."""
     placements = enumerate(getattr(tensor, "placements", ()))
     return any(not x.is_replicate() and tensor.device_mesh.size(i) > 1 for i, x in placements)
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return local_of(tensor) if hasattr(tensor, "placements") else tensor

@@ -42,6 +42,15 @@ def any_fsdp1_shard(tensors: Sequence[Any]) -> bool:
     return holds_shards(tensors)
 
 
+def local_of(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor, and any other tensor as it is.
+
+    `to_local()` would take longer than reading a small shard.
+    """
+    local = getattr(tensor, "_local_tensor", tensor)
+    return local if type(local) is Tensor or not hasattr(local, "wait") else local.wait()
+
+
 def warn_of_local_norm(tensors: Sequence[Tensor]) -> None:
     """Ranks may list different shards of FSDP1's gradients, or none, so no collective is safe."""
     if not torch.compiler.is_compiling() and any_fsdp1_shard(tensors):

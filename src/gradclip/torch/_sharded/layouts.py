@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch.distributed as dist
-from torch import Tensor
 
 _MOST_KEPT = 1 << 16
 
@@ -79,15 +78,6 @@ def layouts_of(tensors: Sequence[Any]) -> list[Layout]:
         return [_by_spec[id(tensor._spec)][0] for tensor in tensors]
     except KeyError:
         return [layout_of(tensor) for tensor in tensors]
-
-
-def local_of(tensor: Any) -> Tensor:
-    """This rank's part of a DTensor, and any other tensor as it is.
-
-    `to_local()` would take longer than reading a small shard.
-    """
-    local = getattr(tensor, "_local_tensor", tensor)
-    return local if type(local) is Tensor or not hasattr(local, "wait") else local.wait()
 
 
 def _read(mesh: Any, placements: Sequence[Any]) -> Layout:

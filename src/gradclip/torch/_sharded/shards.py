@@ -9,7 +9,8 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from gradclip.torch._device.traits import is_wide
 from gradclip.torch._sharded import FSDP1_MARK, fsdp1
-from gradclip.torch._sharded.layouts import PLAIN, Layout, layout_of, layouts_of, local_of
+from gradclip.torch._sharded import local_of
+from gradclip.torch._sharded.layouts import PLAIN, Layout, layout_of, layouts_of
 
 
 class Shards:
