@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from gradclip.torch._device.traits import is_wide
-from gradclip.torch._sharded import FSDP1_MARK, fsdp1
-from gradclip.torch._sharded import local_of
+from gradclip.torch._sharded import FSDP1_MARK, fsdp1, local_of
 from gradclip.torch._sharded.layouts import PLAIN, Layout, layout_of, layouts_of
 
 
