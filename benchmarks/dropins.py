@@ -4,6 +4,7 @@ import argparse
 import math
 import pydoc_data.topics
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,20 +13,25 @@ from floor import Floor
 from torch.nn import Parameter, utils
 
 import gradclip
+from gradclip._kernels import kernel_sets, use_kernel_set
 from gradclip.torch import clip_grad_norm_, clip_grad_value_
 
 NAMES = ["gpt2", "gpt2-bfloat16", "gpt2-float16", *list(WORKLOADS)[1:], "distilgpt2"]
 AFTER_BACKWARD = ["gpt2", "resnet50", "distilgpt2"]
+BY_KERNEL_SET = ["gpt2", "gpt2-bfloat16", "gpt2-float16", "lora", "ppo"]
+COMPILED = kernel_sets()[:-1]
 TABLES = {
     "norm": ["Workload", "Limit", "torch", "gradclip", "Floor", "Speed-up", "× floor"],
     "backward": ["Workload", "Limit", "torch", "gradclip", "Floor", "Speed-up", "× floor"],
     "value": ["Workload", "Limit", "torch", "gradclip", "Speed-up"],
+    "kernels": ["Workload", "Limit", *COMPILED],
     "error": ["Workload", "torch", "gradclip"],
 }
 TITLES = {
     "norm": "clip_grad_norm_, on gradients that have just been written",
     "backward": "clip_grad_norm_, straight after a backward pass",
     "value": "clip_grad_value_",
+    "kernels": "clip_grad_norm_, on each set of compiled kernels",
     "error": "Relative error of the norm",
 }
 
@@ -109,6 +115,18 @@ def time_value(case: Case, limit: float, seconds: float) -> list[str]:
     return [*map(duration, times.values()), f"{times['torch'] / times['gradclip']:.2f}"]
 
 
+def time_kernel_sets(case: Case, limit: float, seconds: float) -> list[str]:
+    times = interleave(
+        dict.fromkeys(COMPILED, lambda: clip_grad_norm_(case.params, limit)),
+        before=case.restore,
+        prepare={name: partial(use_kernel_set, name) for name in COMPILED},
+        seconds=seconds,
+        least_rounds=11,
+    )
+    use_kernel_set(COMPILED[0])
+    return [*map(duration, times.values())]
+
+
 def measure(name: str, rows: dict[str, list[list[str]]], seconds: float) -> None:
     torch.manual_seed(0)
     case = distilgpt2() if name == "distilgpt2" else shaped(name)
@@ -123,6 +141,8 @@ def measure(name: str, rows: dict[str, list[list[str]]], seconds: float) -> None
             rows["norm"].append([name, label, *time_norm(case, limit, over, False, seconds)])
         if "backward" in rows and name in AFTER_BACKWARD:
             rows["backward"].append([name, label, *time_norm(case, limit, over, True, seconds)])
+        if "kernels" in rows and name in BY_KERNEL_SET and COMPILED:
+            rows["kernels"].append([name, label, *time_kernel_sets(case, limit, seconds)])
         if "value" in rows:
             rows["value"].append(
                 [name, label, *time_value(case, typical if over else norm, seconds)]
