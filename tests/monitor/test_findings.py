@@ -155,4 +155,12 @@ def test_explanations(cli, save):
     path = save(ours([0.5, math.nan], [{}, {"explanation": why}]))
     assert cli.json("summary", path)["explanations"] == [why | {"step": 1}]
     text = cli.text("summary", path)
-    assert r"Step 1: the gradient of sqrt is infinite\x1b. The step is saved in a.pt." in text
+    assert r"Step 1: the gradient of sqrt is infinite\x1b. Step 1 is saved in a.pt." in text
+
+
+def test_an_explanation_that_repeats_is_given_once_with_its_steps(cli, save):
+    causes = ["log is NaN.", "div is inf.", "log is NaN.", "log is NaN."]
+    records = [{"explanation": {"text": f"Step {i}: {x}"}} for i, x in enumerate(causes)]
+    path = save(ours([math.nan] * 4, records))
+    assert "- Steps 0, 2 and 3: log is NaN. - Step 1: div is inf. " in cli.text("summary", path)
+    assert len(cli.json("summary", path)["explanations"]) == 4

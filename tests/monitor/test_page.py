@@ -201,9 +201,11 @@ def test_an_explanation_is_text_and_says_how_to_run_the_step_again(show, driver,
     file = "it's/{x}<img src=x>.pt"
     records = [{}] * 200
     records[80] = {"explanation": {"text": f"Step 80: {MARKUP}", "file": file}}
-    records[90] = {"explanation": {"text": "Step 90: no file.", "file": None}}
+    for step in (90, 150):
+        records[step] = {"explanation": {"text": f"Step {step}: no file.", "file": None}}
     show(written(tmp_path / "run.jsonl", records), width=360)
-    assert texts(driver, ".explained p") == [f"Step 80: {MARKUP}", "Step 90: no file."]
+    assert texts(driver, ".explained p") == [f"Step 80: {MARKUP}", "Steps 90 and 150: no file."]
+    assert texts(driver, ".explained button") == ["Zoom in on step 80", "Zoom in on step 90", "150"]
     (fold,) = find(driver, ".explained summary")
     fold.send_keys(Keys.ENTER)
     (code,) = texts(driver, ".explained pre")

@@ -253,13 +253,16 @@ def _norm_card(run: Run, thinned: bool) -> str:
 
 
 def _explanations(run: Run) -> str:
-    items = []
-    for step, found in sorted(run.explanations.items())[:_EXPLAINED]:
-        items.append(f"<li><p>{_lines(found['text'])}</p>{_step_button(step, 'Zoom in on step ')}")
-        if file := found.get("file"):
-            code = f"<pre><code>{_lines(_RERUN.format(file=str(file)))}</code></pre>"
-            items.append(f"<details><summary>Run this step again</summary>{code}</details>")
-    more = len(run.explanations) - _EXPLAINED
+    items, verdicts = [], summary.verdicts(run)
+    for text, files in verdicts[:_EXPLAINED]:
+        first, *others = list(files)[:_EXPLAINED]
+        buttons = [_step_button(first, "Zoom in on step "), *map(_step_button, others)]
+        items.append(f"<li><p>{_lines(text)}</p>{', '.join(buttons)}")
+        if saved := [(step, file) for step, file in files.items() if file]:
+            step, file = saved[0]
+            code = f"<pre><code>{_lines(_RERUN.format(file=file))}</code></pre>"
+            items.append(f"<details><summary>Run step {step} again</summary>{code}</details>")
+    more = len(verdicts) - _EXPLAINED
     hint = f"The first {_EXPLAINED} are shown. The log holds {more:,} more." if more > 0 else ""
     body = f'<ul class="explained">{"".join(items)}</ul>'
     return _card("Why steps went wrong", body, hint) if items else ""

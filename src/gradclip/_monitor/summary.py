@@ -8,7 +8,7 @@ import numpy as np
 from gradclip._monitor.run import Detail, Run, Tensors
 from gradclip._monitor.wording import count, number, percent, shorten
 
-_LARGEST, _BROKEN, _NAMES = 6, 3, 3
+_LARGEST, _BROKEN, _NAMES, _STEPS = 6, 3, 3, 20
 
 
 class Worst(NamedTuple):
@@ -21,6 +21,13 @@ class Worst(NamedTuple):
     fate: str
     tensors: dict[str, float]
     """Worst first, each with its norm."""
+
+
+class Verdict(NamedTuple):
+    """An explanation, and each step that got it with its saved file, if there is one."""
+
+    text: str
+    files: dict[int, str | None]
 
 
 def figures(
@@ -115,6 +122,22 @@ def _suspects(tensors: Tensors, detail: Detail) -> dict[str, float]:
         name: math.nan if detail.nonfinite and norms.get(name, 0) < math.inf else norms[name]
         for name in sorted(detail.ranked(), key=lambda name: name != worst)[:_NAMES]
     }
+
+
+def verdicts(run: Run) -> list[Verdict]:
+    """Each different explanation once, in the order of the first steps that got them."""
+    alike: dict[str, dict[int, str | None]] = {}
+    for step, found in sorted(run.explanations.items()):
+        text = found["text"].removeprefix(f"Step {step}: ")
+        alike.setdefault(text, {})[step] = str(found["file"]) if found.get("file") else None
+    return [Verdict(f"{_steps(list(files))}: {text}", files) for text, files in alike.items()]
+
+
+def _steps(steps: list[int]) -> str:
+    words = [str(step) for step in steps[:_STEPS]]  # as in the warnings, without separators
+    words += [f"{len(steps) - _STEPS:,} more"] * (len(steps) > _STEPS)
+    *first, last = words
+    return f"Steps {', '.join(first)} and {last}" if first else f"Step {last}"
 
 
 def culprits(run: Run, names: tuple[str, ...]) -> list[tuple[str, int, int, int]]:

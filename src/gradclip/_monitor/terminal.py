@@ -78,10 +78,9 @@ def summary_lines(run: Run, log: Sequence[str], given: float | None, blocks: boo
     yield from ("", "Worst steps", *_table(_worst_rows(run), ">>>><<"))
     if run.explanations:
         yield from ("", "Why")
-    for step, found in run.explanations.items():
-        saved = f" The step is saved in {found['file']}." if found.get("file") else ""
-        opening = "" if found["text"].startswith("Step ") else f"Step {step:,}: "
-        yield from _wrapped(opening + found["text"] + saved, "  - ")
+    for text, files in summary.verdicts(run):
+        saved = (f" Step {step} is saved in {file}." for step, file in files.items() if file)
+        yield from _wrapped(text + next(saved, ""), "  - ")
     if run.notes:
         yield from ("", "Notes")
         for note in run.notes:

@@ -31,7 +31,8 @@ _PLAIN = {
     "input": "an input already holds {kind}{examples}. Check the data and how it is prepared.",
     "weight": "{name} already holds {kind}. Go back to a checkpoint from before that happened.",
     "loss": "{kind} came from the loss, or other code outside the model{examples}. " + _BY_HAND,
-    "none": "all is finite, and no example stands out.",
+    "none": "all is finite, and no example stands out. If spikes come often, the learning rate may "
+    "be too high: lower it, or limit the update with UpdateNorm.",
     "not-reproduced": "the step was bad, but its rerun is not. Suspect a penalty on weights or "
     "gradients, another rank, code that changes .grad, or the hardware.",
 }
