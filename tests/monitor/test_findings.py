@@ -159,8 +159,8 @@ def test_explanations(cli, save):
 
 
 def test_an_explanation_that_repeats_is_given_once_with_its_steps(cli, save):
-    causes = ["log is NaN.", "div is inf.", "log is NaN.", "log is NaN."]
+    causes = ["log is -inf.", "div is inf.", "log is -inf.", "log is -inf."]
     records = [{"explanation": {"text": f"Step {i}: {x}"}} for i, x in enumerate(causes)]
-    path = save(ours([math.nan] * 4, records))
-    assert "- Steps 0, 2 and 3: log is NaN. - Step 1: div is inf. " in cli.text("summary", path)
+    path = save(ours([0.5] * 4, records))
+    assert "- Steps 0, 2 and 3: log is -inf. - Step 1: div is inf. " in cli.text("summary", path)
     assert len(cli.json("summary", path)["explanations"]) == 4
