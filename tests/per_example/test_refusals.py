@@ -81,28 +81,22 @@ class Classes(nn.Module):
 
 
 @pytest.mark.parametrize("name", TOWERS)
-def test_a_tower_that_all_examples_share_is_served_by_each_remedy_in_its_error(name):
+def test_a_tower_that_all_examples_share_is_served_by_the_remedy_in_its_error(name):
     model = Classes(*TOWERS[name]())
-    refused(model, model(4), "'tower.*register it as a buffer", PerExample(model, 1.0))
+    refused(model, model(4), "'tower.*use a batch size", PerExample(model, 1.0))
     check(model, lambda: model(5), slow=None)
-    model.register_buffer("names", vars(model).pop("names"))
-    check(model, lambda: model(4), slow=None)
 
 
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
-def test_a_slice_or_a_cast_of_a_buffer_is_no_batch_but_the_batch_beside_it_is(dtype):
+def test_in_batch_negatives_that_are_read_from_a_buffer_mix():
     model = Classes(nn.Linear(4, 4), None)
-    model.register_buffer("table", torch.randn(8, 4))
-    model.names = model.table if dtype else model.table[4:]
-    with torch.autocast("cpu", dtype, enabled=bool(dtype)):
-        check(model, lambda: model(4), slow=None, tolerance=0.02 if dtype else 1e-5)
-    model.names = torch.randn(8, 4)
+    model.register_buffer("data", torch.randn(100, 4))
+    model.names = model.data[8:12]
     refused(model, model(4), "examples mix", PerExample(model, 1.0))
 
 
-def test_words_with_no_axis_of_examples_are_no_batch():
-    model = Classes(nn.Embedding(9, 4), torch.randint(9, (6, 2)))
-    check(model, lambda: model(4), slow=None)
+def test_in_batch_negatives_whose_examples_span_two_axes_mix():
+    model = Classes(nn.Embedding(9, 4), torch.randint(9, (2, 2, 3)))
+    refused(model, model(4), "examples mix", PerExample(model, 1.0))
 
 
 def test_attention_across_the_batch_by_a_wrong_batch_first():

@@ -147,8 +147,7 @@ class PerExample:
     def _plan(self, graph: Graph, seed: Tensor) -> Plan:
         form = graph.form()
         known = self._plans.get(form)
-        if (plan := known and known.resized(graph, len(seed))) is None:
-            plan = make_plan(graph, seed, [] if self._model is None else [*self._model.buffers()])
+        plan = (known and known.resized(graph, len(seed))) or make_plan(graph, seed)
         if plan.lasting:
             self._plans[form] = plan
             if len(self._plans) > _MOST_PLANS:

@@ -25,10 +25,9 @@ _STATISTICS = g.operations("Sum Mean Var Std Max Amax Logsumexp NllLoss MseLoss"
 _WRITERS = g.operations("IndexPut IndexPutImpl Put MaskedScatter")
 _GATHERS = g.operations("index index_select gather take masked_select masked_scatter_backward")
 _READ_EACH_CALL = g.operations("Index ConstantPadNd")  # equal shapes do not settle these
-_INPUT_FIELDS = "_saved_indices", "_saved_input", "_saved_mat1", "_saved_self"
 _IF_SHARED = (
-    " If the input of {} is no part of the batch, as class names are not, register it as a buffer "
-    "of the model that PerExample gets, or use a batch size that does not divide its rows."
+    " If the input of {} is no part of the batch, as class names are not, use a batch size that "
+    "does not divide its number of rows or tokens."
 )
 
 Place = tuple[int, int]
@@ -74,8 +73,8 @@ class Plan(NamedTuple):
         return self._replace(layouts=layouts, shapes=shapes)
 
 
-def make_plan(graph: Graph, seed: Tensor, buffers: Sequence[Tensor] = ()) -> Plan:
-    """`seed` is the gradient of the losses, and `buffers` are known to be no part of the batch."""
+def make_plan(graph: Graph, seed: Tensor) -> Plan:
+    """`seed` is the gradient of the losses."""
     found = find_owners(graph, seed)
     shared = set(graph.weights)
     layouts: dict[Place, Layout] = {}
@@ -108,7 +107,7 @@ def make_plan(graph: Graph, seed: Tensor, buffers: Sequence[Tensor] = ()) -> Pla
     places = frozenset(place for place, node in enumerate(graph.nodes) if node in shared)
     shapes = [shape_of((graph.nodes[place], nr)) for place, nr in layouts]
     plan = Plan(layouts, shapes, places, lasting and not blind, links, empty, blind, stray)
-    _refuse_mixing(graph, plan, {edge for edge in found if found[edge].seen}, len(seed), buffers)
+    _refuse_mixing(graph, plan, {edge for edge in found if found[edge].seen}, len(seed))
     return plan
 
 
@@ -176,9 +175,7 @@ def _may_route(held: object) -> bool:
     return isinstance(held, list | np.ndarray)
 
 
-def _refuse_mixing(
-    graph: Graph, plan: Plan, seen: set[Edge], batch: int, buffers: Sequence[Tensor]
-) -> None:
+def _refuse_mixing(graph: Graph, plan: Plan, seen: set[Edge], batch: int) -> None:
     """Raise where a shared tensor was computed from the batch, and not from weights alone."""
     shared = {graph.nodes[place] for place in plan.shared}
     for (place, nr), layout in plan.layouts.items():
@@ -190,7 +187,7 @@ def _refuse_mixing(
         edges = [e for e in graph.inputs[node].values() if e[0] in shared and e in seen]
         tops = [edge[0] for edge in edges if not _is_added_to_all(graph, edge, (node, nr))]
         for below in graph.below(tops):
-            if _takes_batch(below, batch) and not _reads_buffer(below, buffers):
+            if _takes_batch(below, batch):  # even from a buffer, which may hold the data
                 raise _mixing_error(graph.describe(node), _IF_SHARED.format(graph.describe(below)))
     if graph.root[0] in shared:
         raise _mixing_error(graph.describe(graph.root[0]))
@@ -211,22 +208,11 @@ def _takes_batch(node: Node, batch: int) -> bool:
         ids = torch.atleast_2d(node._saved_indices)
         absolute = (ids.diff() == 1).all()
         relative = ids.shape[-2] == ids.shape[-1] and ids[..., 1:, 1:].equal(ids[..., :-1, :-1])
-        return any(size % batch == 0 for size in ids.shape) and not (absolute or relative)
+        return ids.numel() % batch == 0 and not (absolute or relative)
     if name in _DATA_SLOTS and node.next_functions[_DATA_SLOTS[name]][0] is None:
         shape = shape_of((node, 0))
         return math.prod(shape[:1] if name == "Convolution" else shape[:-1]) % batch == 0
     return name == "EmbeddingBag" and shape_of((node, 0))[0] % batch == 0
-
-
-def _reads_buffer(node: Node, buffers: Sequence[Tensor]) -> bool:
-    """Whether a layer's input is a view of a buffer, or a copy such as autocast makes."""
-    data = next((getattr(node, x) for x in _INPUT_FIELDS if hasattr(type(node), x)), None)
-    return data is not None and any(
-        data.untyped_storage() is buffer.untyped_storage()
-        or (data.numel() == buffer.numel() and data.flatten().equal(buffer.flatten().to(data)))
-        for buffer in buffers
-        if data.layout == buffer.layout == torch.strided
-    )
 
 
 def batch_norm_error(where: str) -> RuntimeError:
