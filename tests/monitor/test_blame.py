@@ -53,6 +53,9 @@ def by_name(request, save, tmp_path):
             Clipper([], log=log).clip({name: np.array([x]) for name, x in norms.items()})
         hint = str(warned[0].message).partition("Look first at ")[2]
         assert hint.startswith("'blocks.10.mlp'") if count == 23 else not hint
+        assert count != 23 or "'blocks.10.mlp', 'blocks.10.attn', 'blocks.9" in str(
+            warned[0].message
+        )
         return log
 
     return by_name

@@ -174,3 +174,9 @@ def test_a_dead_run_keeps_a_step_at_each_turn_of_an_epoch(cli, save):
     lines = [f"Epoch(train) [{e}][{i}/20] grad_norm: nan\n" for e in (1, 2, 3) for i in (10, 20)]
     found = cli.json("summary", save("".join(lines)))
     assert (found["nonfinite"], found["last_step"]) == (6, 60)
+
+
+def test_a_whole_number_is_no_count_though_another_number_follows_it(save):
+    text = "".join(f"step {i} loss {3 + i} 0.25 grad_norm {150 + i} 0.52 s/it\n" for i in range(4))
+    (run,) = readers.read([str(save(text, "train.log"))])
+    assert (run.norms.tolist(), run.loss.values.tolist()) == ([150, 151, 152, 153], [3, 4, 5, 6])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradclip._core.depth import deepest
+from gradclip._core.depth import deepest, in_order
 from gradclip._core.options import Guard
 from gradclip._rules.checks import warn
 from gradclip._rules.namespace import HOST, Array, Namespace
@@ -227,7 +227,8 @@ class Report:
         return message if self.explanation is None else f"{message}\n{self.explanation}"
 
     def _cause(self) -> str:
-        if names := self.nonfinite:
+        if broken := set(self.nonfinite):
+            names = [name for name in in_order(self._context.names) if name in broken]
             hint = len(names) > 1 and self.explanation is None
             last = hint and deepest(tuple(names), self._context.names)
             met = f" Look first at {last!r}, the last of them." if last else ""

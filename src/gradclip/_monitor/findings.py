@@ -100,7 +100,7 @@ def _at_fault(run: Run, rows: np.ndarray) -> str:
     seen = f" At step {step:,} it was in {len(broken):,} tensors."
     if last is None:
         where = f"what comes before {listed(spared, 4)}" if spared else "the batch and the loss"
-        return f"{seen} The log sorts them by name, so the last layer is unknown: look at {where}."
+        return f"{seen} They are listed by name, so the last layer is unknown: look at {where}."
     ends = not spared or (last == tensors.names[-1] and not is_sorted(tensors.names))
     return (
         f"{seen} The last of them, where backward met it, is {quoted(last)}: look at that layer, "

@@ -32,7 +32,8 @@ _UNNAMED = {
 }
 # A count may stand between a name and its value: "Train loss 10 3.5", "loss at epoch 2: 3.5".
 _COUNT_FIRST = re.compile(
-    r"(oss|orm)(?: (?:at|for|after|in|on)|)( step| iter\w*| batch| epoch|)[ \[](\d+)\]?[:= ]+"
+    r"(oss|orm)(?: (?:at|for|after|in|on)|)( step| iter\w*| batch| epoch|)"
+    r"(?:\[|(?<!oss|orm) |(?<=n loss) )(\d+)\]?[:= ]+"  # in "norm 40 0.5", 40 is the norm
     r"(-?\d+\.\d+(?:[eE][-+]?\d+|)|\d+[eE][-+]\d+|nan|inf)(?![\w%/:-]|\.\d)"
 )
 _OTHERS = ("max", "val", "eval", "valid", "validation", "test")  # "val loss" is not "loss"
