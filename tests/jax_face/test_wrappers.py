@@ -107,6 +107,15 @@ def test_the_report_warns_of_an_accumulator_that_is_chained_after_the_clipping(a
     report(optax.chain(accumulator, clip).init(PARAMS))
     report(optax.chain(optax.MultiSteps(clip, 2), optax.scale(2)).init(PARAMS))
     report({"one": clip.init(PARAMS), "other": accumulator.init(PARAMS)})
+    report((PARAMS, clip.init(PARAMS), accumulator.init(PARAMS)))
+    parts = optax.multi_transform({0: clip, 1: accumulator}, {"w": 0, "b": 1})
+    report(optax.chain(optax.zero_nans(), parts).init(PARAMS))
+    masks = [{"w": x, "b": not x} for x in (True, False)]
+    report(optax.chain(*map(optax.masked, (clip, accumulator), masks)).init(PARAMS))
+
+
+def by_path(params):
+    return jax.tree.map_with_path(lambda path, _: "w" in jax.tree_util.keystr(path), params)
 
 
 class Own(NamedTuple):
@@ -136,6 +145,7 @@ def own(emits, keeps):
         (_aggregating.accumulate_avg_updates(3), "micro-batch"),
         (optax.chain(own(lambda n: n % 64 == 63, keeps=1), optax.sgd(1)), "micro-batch"),
         (optax.masked(own(lambda n: n % 4 == 3, keeps=1), {"w": True, "b": False}), "micro-batch"),
+        (optax.masked(own(lambda n: n % 4 == 3, keeps=1), by_path), "micro-batch"),
         (contrib.sam(optax.sgd(1), optax.sgd(1), opaque_mode=True), "opaque mode"),
         (contrib.dpsgd(1.0, 1.0, 0.0, 0), "for each example"),
         (clip_by_rules([]), "already clips"),

@@ -1,6 +1,7 @@
 """The optimizers whose real update clipping could not limit: each is refused, or warned of."""
 
 import contextlib
+from itertools import dropwhile
 from typing import Any
 
 import jax
@@ -35,18 +36,25 @@ def check_inner(optimizer: Any, state: Any, params: Any) -> None:
         if reason and getattr(node, "cache", None) is None:  # SAM's other mode has a cache
             raise ValueError(f"optimizer {reason}")
     # One weight is quick to try, but a mask or a label needs the real tree.
-    trials = (_accumulates(optimizer, like) for like in (np.ones((2, 2)), params))
+    masked = any(type(node).__name__ == "MaskedState" for node in found)
+    trials = (_accumulates(optimizer, x) for x in (np.ones((2, 2)), params)[:: -1 if masked else 1])
     if _has_unknown_counter(found) and next((x for x in trials if x is not None), False):
         raise ValueError(f"optimizer {_ACCUMULATES}")
 
 
 def check_chains(found: list[Any], clipping: Any) -> None:
     """A transformation cannot see what follows it in `optax.chain`, but the nodes of a state do."""
-    ids = {id(node) for node in found if _BY_STATE.get(type(node).__name__) is _ACCUMULATES}
-    for chain in (node for node in found if ids and type(node) is tuple):
-        order = [id(node) for node in nodes(chain)]
-        if id(clipping) in order and not ids.isdisjoint(order[order.index(id(clipping)) :]):
+    for links in (_links(node) for node in found if type(node) is tuple):
+        later = dropwhile(lambda link: all(x is not clipping for x in nodes(link)), links)
+        reasons = [_BY_STATE.get(type(link).__name__) for link in list(later)[1:]]
+        # Optax's states are named tuples. A tuple with anything else in it is the user's own.
+        if _ACCUMULATES in reasons and all(x is clipping or isinstance(x, tuple) for x in links):
             return warn(f"A transformation after the clipping in optax.chain {_ACCUMULATES}")
+
+
+def _links(state: Any) -> list[Any]:
+    """The states of a chain, and of the chains in it. A masked part may serve other weights."""
+    return [x for part in state for x in _links(part)] if type(state) is tuple else [state]
 
 
 def _has_unknown_counter(found: list[Any]) -> bool:
