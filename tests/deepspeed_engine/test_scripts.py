@@ -10,6 +10,7 @@ import pytest
 import torch
 from zero import STAGES, assert_same, engine_for, own_batch, weights_of
 
+import gradclip.torch
 from gradclip.torch import patch
 from gradclip.torch._scripts.watch import Watcher
 
@@ -49,3 +50,13 @@ def test_run_warns_and_leaves_both_clips_alone(stage):
     (text,) = (str(x.message) for x in said)
     assert "unguarded" in text and "attach(engine, rules)" in text
     assert_same(patched, script(stage), 1e-6)  # the engine's norm is from gradclip's kernels
+
+
+def test_run_says_nothing_of_an_engine_that_the_script_attaches(stage):
+    with warnings.catch_warnings(record=True) as said, patch("GlobalNorm(5)", log=None):
+        warnings.filterwarnings("always", "gradclip leaves")
+        engine = engine_for(stage, gradient_clipping=0)
+        clipper = gradclip.torch.attach(engine, "GlobalNorm(0.001)")
+        engine.backward(engine(own_batch(0)))
+        engine.step()
+    assert not said and clipper.report.norm_after == pytest.approx(0.001)

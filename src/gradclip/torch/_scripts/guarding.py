@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradclip._rules.checks import warn
 from gradclip._rules.text import Rules
 from gradclip.torch import _attach
-from gradclip.torch._deepspeed import REMEDY, refuse_inner_optimizer
+from gradclip.torch._deepspeed import REMEDY, is_engine, refuse_inner_optimizer
 from gradclip.torch._explain import Explain
 from gradclip.torch._introspect import instances
 from gradclip.torch._optimizers import parameters_of
@@ -155,14 +155,15 @@ class Patch:
 
     def _step_aside(self, attach: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """The script attaches an optimizer itself, maybe after it has taken steps."""
-        if isinstance(optimizer, Optimizer):
-            family = family_of(optimizer)
+        stepped = optimizer.basic_optimizer if is_engine(optimizer) else optimizer
+        if isinstance(stepped, Optimizer):
+            family = family_of(stepped)
             for clipper in _attached_to(family):
                 if clipper._step in self._steps:
                     self._steps.remove(clipper._step)
                     clipper.detach()
             self._settle(family, "")
-            self._own_clips.mark(parameters_of(optimizer), guarded=False)
+            self._own_clips.mark(parameters_of(stepped), guarded=False)
         return attach(optimizer, *args, **kwargs)
 
     # Each step
