@@ -254,12 +254,12 @@ def _norm_card(run: Run, thinned: bool) -> str:
 
 def _explanations(run: Run) -> str:
     items, verdicts = [], summary.verdicts(run)
-    for text, files in verdicts[:_EXPLAINED]:
-        first, *others = list(files)[:_EXPLAINED]
+    for text, steps, saved in verdicts[:_EXPLAINED]:
+        first, *others = steps[:_EXPLAINED]
         buttons = [_step_button(first, "Zoom in on step "), *map(_step_button, others)]
         items.append(f"<li><p>{_lines(text)}</p>{', '.join(buttons)}")
-        if saved := [(step, file) for step, file in files.items() if file]:
-            step, file = saved[0]
+        if saved:
+            step, file = saved
             code = f"<pre><code>{_lines(_RERUN.format(file=file))}</code></pre>"
             items.append(f"<details><summary>Run step {step} again</summary>{code}</details>")
     more = len(verdicts) - _EXPLAINED

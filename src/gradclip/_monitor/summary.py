@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradclip._core.display import counted_out
 from gradclip._monitor.run import Detail, Run, Tensors
 from gradclip._monitor.wording import count, number, percent, shorten
 
@@ -24,10 +25,12 @@ class Worst(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """An explanation, and each step that got it with its saved file, if there is one."""
+    """An explanation, and the steps that got it."""
 
     text: str
-    files: dict[int, str | None]
+    steps: list[int]
+    saved: tuple[int, str] | None
+    """The first of them that has a file, and that file."""
 
 
 def figures(
@@ -126,18 +129,17 @@ def _suspects(tensors: Tensors, detail: Detail) -> dict[str, float]:
 
 def verdicts(run: Run) -> list[Verdict]:
     """Each different explanation once, in the order of the first steps that got them."""
-    alike: dict[str, dict[int, str | None]] = {}
+    alike: dict[str, list[int]] = {}
     for step, found in sorted(run.explanations.items()):
-        text = found["text"].removeprefix(f"Step {step}: ")
-        alike.setdefault(text, {})[step] = str(found["file"]) if found.get("file") else None
-    return [Verdict(f"{_steps(list(files))}: {text}", files) for text, files in alike.items()]
+        alike.setdefault(found["text"].removeprefix(f"Step {step}: "), []).append(step)
+    return [
+        Verdict(f"{counted_out('Step', steps, _STEPS)}: {text}", steps, _first_saved(run, steps))
+        for text, steps in alike.items()
+    ]
 
 
-def _steps(steps: list[int]) -> str:
-    words = [str(step) for step in steps[:_STEPS]]  # as in the warnings, without separators
-    words += [f"{len(steps) - _STEPS:,} more"] * (len(steps) > _STEPS)
-    *first, last = words
-    return f"Steps {', '.join(first)} and {last}" if first else f"Step {last}"
+def _first_saved(run: Run, steps: list[int]) -> tuple[int, str] | None:
+    return next(((x, str(file)) for x in steps if (file := run.explanations[x].get("file"))), None)
 
 
 def culprits(run: Run, names: tuple[str, ...]) -> list[tuple[str, int, int, int]]:

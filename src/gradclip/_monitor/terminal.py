@@ -78,9 +78,9 @@ def summary_lines(run: Run, log: Sequence[str], given: float | None, blocks: boo
     yield from ("", "Worst steps", *_table(_worst_rows(run), ">>>><<"))
     if run.explanations:
         yield from ("", "Why")
-    for text, files in summary.verdicts(run):
-        saved = (f" Step {step} is saved in {file}." for step, file in files.items() if file)
-        yield from _wrapped(text + next(saved, ""), "  - ")
+    for text, _, saved in summary.verdicts(run):
+        where = " Step {} is saved in {}.".format(*saved) if saved else ""
+        yield from _wrapped(text + where, "  - ")
     if run.notes:
         yield from ("", "Notes")
         for note in run.notes:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gradclip._core.display import counted_out
 from gradclip.torch._explain.tracer import NAN, Origin
 
 _SHOWN = 5
@@ -112,11 +113,7 @@ def _remedy(origin: Origin) -> str:
 
 
 def _listed(examples: Sequence[int]) -> str:
-    words = [str(x) for x in examples[:_SHOWN]]
-    words += [f"{len(examples) - _SHOWN:,} more"] * (len(examples) > _SHOWN)
-    if len(words) == 1:
-        return f"example {words[0]} of the batch"
-    return f"examples {', '.join(words[:-1])} and {words[-1]} of the batch"
+    return f"{counted_out('example', examples, _SHOWN)} of the batch"
 
 
 def _opened(text: str, step: int | None) -> str:
