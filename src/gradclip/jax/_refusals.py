@@ -35,21 +35,30 @@ def check_inner(optimizer: Any, state: Any, params: Any) -> None:
         reason = _BY_STATE.get(type(node).__name__)
         if reason and getattr(node, "cache", None) is None:  # SAM's other mode has a cache
             raise ValueError(f"optimizer {reason}")
-    # One weight is quick to try, but a mask or a label needs the real tree.
-    masked = any(type(node).__name__ == "MaskedState" for node in found)
-    trials = (_accumulates(optimizer, x) for x in (np.ones((2, 2)), params)[:: -1 if masked else 1])
-    if _has_unknown_counter(found) and next((x for x in trials if x is not None), False):
+    if not _has_unknown_counter(found):
+        return
+    likes = [np.ones((2, 2)), params]  # one weight is quick to try
+    if any(type(node).__name__ == "MaskedState" for node in found):
+        likes.reverse()  # but a mask or a label needs the real tree
+    trials = (_accumulates(optimizer, like) for like in likes)
+    if next((x for x in trials if x is not None), False):
         raise ValueError(f"optimizer {_ACCUMULATES}")
 
 
 def check_chains(found: list[Any], clipping: Any) -> None:
     """A transformation cannot see what follows it in `optax.chain`, but the nodes of a state do."""
+    if not any(map(_is_accumulator, found)):  # `report` calls this on each step
+        return
     for links in (_links(node) for node in found if type(node) is tuple):
-        later = dropwhile(lambda link: all(x is not clipping for x in nodes(link)), links)
-        reasons = [_BY_STATE.get(type(link).__name__) for link in list(later)[1:]]
+        later = list(dropwhile(lambda link: all(x is not clipping for x in nodes(link)), links))[1:]
         # Optax's states are named tuples. A tuple with anything else in it is the user's own.
-        if _ACCUMULATES in reasons and all(x is clipping or isinstance(x, tuple) for x in links):
+        is_chain = all(x is clipping or isinstance(x, tuple) for x in links)
+        if is_chain and any(map(_is_accumulator, later)):
             return warn(f"A transformation after the clipping in optax.chain {_ACCUMULATES}")
+
+
+def _is_accumulator(node: Any) -> bool:
+    return _BY_STATE.get(type(node).__name__) is _ACCUMULATES
 
 
 def _links(state: Any) -> list[Any]:
